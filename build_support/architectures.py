@@ -1,0 +1,35 @@
+"""Reads TORCH_CUDA_ARCH_LIST."""
+
+import re
+from typing import NamedTuple
+
+DEFAULT = "8.0+PTX;9.0"
+_NAMES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+
+class Architecture(NamedTuple):
+    sm: int
+    ptx: bool
+
+
+def parse(text: str | None) -> list[Architecture]:
+    """The architectures in torch's notation, such as "8.0 8.6+PTX;9.0a", in rising order."""
+    text = (text or "").strip() or DEFAULT
+    for name, numbers in _NAMES.items():
+        text = text.replace(name, numbers)
+    ptx: dict[int, bool] = {}
+    for entry in re.findall(r"[^;,\s]+", text):
+        found = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)*", entry)
+        if not found:
+            raise SystemExit(
+                f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected entries such as 8.0, 8.6+PTX or 9.0a"
+            )
+        sm = int(found[1] + found[2])
+        ptx[sm] = ptx.get(sm, False) or bool(found[3])
+    return [Architecture(*item) for item in sorted(ptx.items())]

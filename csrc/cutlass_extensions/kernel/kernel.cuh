@@ -1,0 +1,120 @@
+// The persistent grouped GEMM for sm_90a. A block has three warpgroups: in the first, one warp
+// loads and one schedules; the other two, the consumers, multiply and run the epilogue.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "cutlass_extensions/kernel/turns.cuh"
+#include "cutlass_extensions/mainloop/accumulator.cuh"
+
+namespace grouped_gemm {
+
+template <class Config, class Scheduler, class Mainloop, class Epilogue>
+struct Kernel {
+  static constexpr int kThreads = (1 + Config::kConsumers) * kWarpgroupThreads;
+  static constexpr int kClusterSize = Config::kClusterSize;
+  using Pipe = typename Mainloop::Pipe;
+
+  struct Params {
+    typename Mainloop::Params mainloop;
+    typename Epilogue::Params epilogue;
+    typename Scheduler::Params scheduler;
+  };
+
+  struct Storage {
+    typename Pipe::Stage stages[Config::kStages];
+    typename Epilogue::Storage epilogue;
+    typename Pipe::Barriers barriers;
+    typename Scheduler::Storage scheduler;
+  };
+  static_assert(sizeof(Storage) <= 227 * 1024, "sm_90's shared memory per block");
+
+  __device__ __forceinline__ static void run(const Params& params, Storage& storage) {
+    // No block may signal another before that one's barriers exist.
+    if (threadIdx.x == 0) {
+      Pipe::init(storage.barriers);
+      Scheduler::init(storage.scheduler);
+      cutlass::arch::fence_barrier_init();
+    }
+    __syncwarp();
+    cute::cluster_sync();
+
+    // Up to here the kernel may overlap the one before it in the stream.
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp < 4) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == 0) {
+        produce(params, storage);
+      } else if (warp == 1 && cute::block_rank_in_cluster() == 0) {
+        Scheduler::run(params.scheduler, storage.scheduler);
+      }
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, storage, warp / 4 - 1);
+    }
+
+    // Nor may a block leave while the other can still signal it.
+    cute::cluster_sync();
+  }
+
+ private:
+  __device__ __forceinline__ static void produce(const Params& params, Storage& storage) {
+    for (unsigned serial = 0;; ++serial) {
+      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      if (tile.width == 0) return;
+      if (cute::elect_one_sync()) {
+        Mainloop::load(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
+                       params.scheduler.lead,
+                       [&] { Scheduler::want_next(params.scheduler, storage.scheduler); });
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ static void consume(const Params& params, Storage& storage,
+                                                 int consumer) {
+    Epilogue epilogue(storage.epilogue, consumer);
+    // Taking turns also keeps a warpgroup from waiting on a stage a whole phase too early.
+    const Turns<kMmaTurn, Config::kPingPong> turns(consumer);
+    const int first_slab = Config::kPingPong ? 0 : consumer * Config::kSlabs;
+
+    for (unsigned serial = Config::kPingPong ? consumer : 0;; serial += Scheduler::kTurns) {
+      Tile tile = Scheduler::take(storage.scheduler, serial);
+      if (tile.width == 0) break;
+      tile.feature += first_slab * kSlab;
+      with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
+        // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
+        Accumulator<Config::kSlabs, decltype(width)::value> acc;
+        turns.wait();
+        Mainloop::multiply(Pipe(storage.stages, storage.barriers, tile.step), tile.depth,
+                           first_slab, acc, [&] { turns.pass(); });
+        epilogue.finish(params.epilogue, tile, acc);
+      });
+    }
+    epilogue.drain();
+  }
+
+  // Calls f with `width` as a compile-time constant.
+  template <int Width, class F>
+  __device__ __forceinline__ static void with_width(int width, F f) {
+    if constexpr (Width == Config::kWidthStep) {
+      f(cute::Int<Width>{});
+    } else if (width == Width) {
+      f(cute::Int<Width>{});
+    } else {
+      with_width<Width - Config::kWidthStep>(width, f);
+    }
+  }
+};
+
+template <class K>
+__global__ void __launch_bounds__(K::kThreads, 1)
+    hopper_grouped_gemm(const __grid_constant__ typename K::Params params) {
+  extern __shared__ __align__(1024) char shared[];
+  K::run(params, *reinterpret_cast<typename K::Storage*>(shared));
+}
+
+}  // namespace grouped_gemm

@@ -1,0 +1,125 @@
+// One tile's reduction: a Loader fills the pipeline's stages, and wgmma reads them where they lie.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "cutlass_extensions/mainloop/accumulator.cuh"
+#include "cutlass_extensions/mainloop/pipeline.cuh"
+
+namespace grouped_gemm {
+
+template <class Config, class Loader>
+struct Mainloop {
+  using Params = typename Loader::Params;
+  using Pipe = Pipeline<Config>;
+
+  // Calls nearly_done() once, `lead` stages before the last is loaded.
+  template <class F>
+  __device__ static void load(const Params& params, Pipe pipeline, const Tile& tile, int lead,
+                              F nearly_done) {
+    const int steps = divide_up(tile.depth, Config::kStageDepth);
+    if (steps <= lead) nearly_done();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      Loader::load(params, pipeline, tile, step * Config::kStageDepth);
+      pipeline.advance();
+      if (steps - 1 - step == lead) nearly_done();
+    }
+  }
+
+  // Sets `acc`, which starts at the block's slab `first_slab`, to the product. Calls nearly_done()
+  // once, when the last stage has arrived.
+  template <class Acc, class F>
+  __device__ __forceinline__ static void multiply(Pipe pipeline, int depth, int first_slab,
+                                                  Acc& acc, F nearly_done) {
+    // Letting the first MMA overwrite an undefined accumulator instead makes ptxas spill it.
+    acc.for_each([](float& value, int, int) { value = 0; });
+    acc.fence();
+
+    // A ragged depth ends anywhere, so its last stage skips the slices that hold only zeros.
+    constexpr int kSlices = Config::kStageDepth / kMmaDepth;
+    constexpr bool kShortEnd = Config::kRagged == Ragged::kDepth;
+    const int steps = divide_up(depth, Config::kStageDepth);
+    const int short_end = kShortEnd ? divide_up(depth, kMmaDepth) % kSlices : 0;
+
+    int held = -1;  // the stage that the MMAs in flight are reading
+    auto begin = [&](bool last) {
+      pipeline.wait();
+      if (Config::kEarlyPass && last) nearly_done();
+    };
+    auto commit = [&] {
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (held >= 0 && held != pipeline.index()) pipeline.release(held);
+      held = pipeline.index();
+    };
+
+#pragma unroll 1
+    for (int step = 0; step < steps - (short_end > 0); ++step) {
+      begin(step == steps - 1);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        mma(pipeline.stage(), slice, first_slab, acc);
+      }
+      commit();
+      pipeline.advance();
+    }
+#pragma unroll 1
+    for (int slice = 0; slice < short_end; ++slice) {
+      if (slice == 0) begin(true);
+      cute::warpgroup_arrive();
+      mma(pipeline.stage(), slice, first_slab, acc);
+      commit();
+    }
+    if (!Config::kEarlyPass || steps == 0) nearly_done();
+    cute::warpgroup_wait<0>();
+    acc.fence();
+    if (held >= 0) pipeline.release(held);
+  }
+
+ private:
+  using Major = cute::SM90::GMMA::Major;
+  static constexpr int kMmaDepth = 16;
+  static constexpr Major kFeatureMajor = Config::kDepthMajorFeatures ? Major::K : Major::MN;
+  static constexpr Major kColumnMajor = Config::kRagged == Ragged::kRows ? Major::K : Major::MN;
+
+  // Describes 16 of the depth of an operand laid out as Pipeline::Stage says.
+  template <Major major>
+  __device__ __forceinline__ static uint64_t describe(const char* operand, int slab, int slice) {
+    constexpr int kSliceBytes = major == Major::K ? kMmaDepth * 2 : kMmaDepth * kLineBytes;
+    cute::GmmaDescriptor fixed;
+    fixed.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
+    fixed.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
+    fixed.bitfield.leading_byte_offset_ = major == Major::K ? 1 : kSlabBytes / 16;
+    // The address field has 14 bits, in units of 16 bytes. No offset carries out of it.
+    fixed.reg32_[0] += cute::cast_smem_ptr_to_uint(operand) / 16 % (1 << 14) +
+                       (slab * kSlabBytes + slice * kSliceBytes) / 16;
+    return fixed;
+  }
+
+  template <class Acc>
+  __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slice,
+                                             int first_slab, Acc& acc) {
+    using Element = typename Config::Element;
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Acc::kWidth>, cute::Int<kMmaDepth>>;
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, kFeatureMajor,
+                                                   kColumnMajor>());
+    static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
+#pragma unroll
+    for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+      fma<Op>(describe<kFeatureMajor>(stage.features, first_slab + slab, slice),
+              describe<kColumnMajor>(stage.columns, 0, slice), acc.values[slab],
+              std::make_index_sequence<Acc::kValues>{});
+    }
+  }
+
+  template <class Op, size_t... I>
+  __device__ __forceinline__ static void fma(uint64_t a, uint64_t b, float* values,
+                                             std::index_sequence<I...>) {
+    Op::fma(a, b, values[I]...);
+  }
+};
+
+}  // namespace grouped_gemm

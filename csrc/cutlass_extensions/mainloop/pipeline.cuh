@@ -1,0 +1,72 @@
+// The ring of operand stages in shared memory, between a loader and the MMAs.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "cutlass_extensions/kernel/config.hpp"
+
+namespace grouped_gemm {
+
+template <class Config>
+class Pipeline {
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+ public:
+  // Operands are slabs of 64 lines of 128 bytes, in TMA's 128-byte swizzle. A line runs along the
+  // depth if the operand is depth-major, and along 64 features or columns if not.
+  struct alignas(1024) Stage {
+    char features[Config::kBlockFeatures * kLineBytes];
+    char columns[Config::kMaxWidth * kLineBytes];
+  };
+
+  struct Barriers {
+    uint64_t full[Config::kStages];
+    uint64_t empty[Config::kStages];
+  };
+
+  __device__ static void init(Barriers& barriers) {
+    for (int i = 0; i < Config::kStages; ++i) {
+      Barrier::init(&barriers.full[i], 1);
+      // A loader writes to every block of the cluster, so it waits for the readers in all of them.
+      Barrier::init(&barriers.empty[i], Config::kClusterSize * Config::kWarpsPerTile);
+    }
+  }
+
+  __device__ Pipeline(Stage* stages, Barriers& barriers, int step)
+      : stages_(stages),
+        barriers_(barriers),
+        phase_(step >= Config::kStages),
+        index_(step - phase_ * Config::kStages) {}
+
+  __device__ Stage& stage() const { return stages_[index_]; }
+  __device__ int index() const { return index_; }
+
+  __device__ void advance() {
+    if (++index_ == Config::kStages) {
+      index_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  // Waits until the stage is free. Returns the barrier on which `bytes` must then arrive.
+  __device__ uint64_t* acquire(int bytes) const {
+    Barrier::wait(&barriers_.empty[index_], phase_ ^ 1);
+    Barrier::arrive_and_expect_tx(&barriers_.full[index_], bytes);
+    return &barriers_.full[index_];
+  }
+
+  __device__ void wait() const { Barrier::wait(&barriers_.full[index_], phase_); }
+
+  // Called by each reading warp.
+  __device__ void release(int index) const {
+    const unsigned lane = threadIdx.x % 32;
+    Barrier::arrive(&barriers_.empty[index], lane, lane < Config::kClusterSize);
+  }
+
+ private:
+  Stage* stages_;
+  Barriers& barriers_;
+  int phase_, index_;
+};
+
+}  // namespace grouped_gemm

@@ -1,0 +1,84 @@
+// Loads plain operands by TMA. The blocks of a cluster have their own features and the same
+// columns: each loads a share of those and multicasts it.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cutlass_extensions/mainloop/pipeline.cuh"
+#include "cutlass_extensions/window.hpp"
+
+namespace grouped_gemm {
+
+template <class Config>
+struct TmaLoader {
+  static constexpr bool kRaggedRows = Config::kRagged == Ragged::kRows;
+  // A box's height is fixed in its map, so depth-major columns need a map for each width.
+  static constexpr int kColumnMaps = kRaggedRows ? Config::kMaxWidth / Config::kWidthStep : 1;
+
+  // The heights of the boxes, in lines.
+  static constexpr int kFeatureBox =
+      Config::kDepthMajorFeatures ? Config::kBlockFeatures : Config::kStageDepth;
+  GG_HOST_DEVICE static constexpr int column_box(int map) {
+    return (kRaggedRows ? (map + 1) * Config::kWidthStep : Config::kStageDepth) /
+           Config::kClusterSize;
+  }
+  static_assert(column_box(0) % 8 == 0, "a block's share starts where the swizzle repeats");
+
+  struct Params {
+    CUtensorMap features;
+    CUtensorMap columns[kColumnMaps];
+  };
+
+  // Fills the pipeline's current stage with the tile's operands from depth `k`. One thread calls it.
+  __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
+                              const Tile& tile, int k) {
+    uint64_t* barrier = pipeline.acquire((Config::kBlockFeatures + tile.width) * kLineBytes);
+    load_features(params, barrier, pipeline.stage().features, tile, k);
+    load_columns(params, barrier, pipeline.stage().columns, tile, k);
+  }
+
+ private:
+  static constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+  __device__ static void load_features(const Params& params, uint64_t* barrier, char* to,
+                                       const Tile& tile, int k) {
+    const Window at = kRaggedRows ? Window::stacked(tile) : Window::ragged(tile);
+    auto copy = [&](char* box, int x, int y) {
+      cute::SM90_TMA_LOAD_4D::copy(&params.features, barrier, kHint, box, x, at.row + y, at.z,
+                                   at.w);
+    };
+    if constexpr (Config::kDepthMajorFeatures) {
+      copy(to, k, tile.feature);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Config::kBlockFeatures; i += kSlab) {
+        copy(to + i * kLineBytes, tile.feature + i, k);
+      }
+    }
+  }
+
+  __device__ static void load_columns(const Params& params, uint64_t* barrier, char* to,
+                                      const Tile& tile, int k) {
+    constexpr uint16_t kEveryBlock = (1 << Config::kClusterSize) - 1;
+    const Window at = Window::ragged(tile);
+    const int map = kRaggedRows ? tile.width / Config::kWidthStep - 1 : 0;
+    const int line = cute::block_rank_in_cluster() * column_box(map);
+    auto copy = [&](char* box, int x, int y) {
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&params.columns[map], barrier, kEveryBlock, kHint,
+                                             box + line * kLineBytes, x, at.row + y + line, at.z,
+                                             at.w);
+    };
+    if constexpr (kRaggedRows) {
+      copy(to, k, tile.column);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Config::kMaxWidth; i += kSlab) {
+        if (i < tile.width) copy(to + i * kLineBytes, tile.column + i, k);
+      }
+    }
+  }
+};
+
+}  // namespace grouped_gemm

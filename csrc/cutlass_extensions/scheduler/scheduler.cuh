@@ -1,0 +1,111 @@
+// One warp per cluster claims tiles and posts them to a queue in each block's shared memory.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "cutlass_extensions/scheduler/cursor.hpp"
+#include "cutlass_extensions/scheduler/warp_lanes.cuh"
+
+namespace grouped_gemm {
+
+template <class Config>
+struct Scheduler {
+  static constexpr int kSlots = 4;
+  static constexpr int kWords = sizeof(Tile) / sizeof(int);
+  // Warpgroups that take turns read alternate slots.
+  static constexpr int kTurns = Config::kPingPong ? Config::kConsumers : 1;
+  static_assert(kSlots % kTurns == 0);
+  using Barrier = cutlass::arch::ClusterBarrier;
+  using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+  struct Params {
+    Tiling<Config> tiling;
+    GroupSizes sizes;
+    // Zeroed before the launch. Null deals the tiles round robin, which needs no memset, but lets
+    // clusters drift apart over long tiles until they no longer share operands in L2.
+    int* counter;
+    // The next tile is claimed this many stages before the loader needs it: soon enough to hide
+    // the atomic, and late enough for neighbouring tiles to start together.
+    int lead;
+  };
+
+  struct Storage {
+    int slots[kSlots][kWords];
+    uint64_t full[kSlots];
+    uint64_t empty[kSlots];  // only the first block's are used
+    uint64_t wanted;         // likewise
+  };
+
+  __device__ static void init(Storage& storage) {
+    constexpr int kReaderWarps = 1 + Config::kWarpsPerTile;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      Barrier::init(&storage.full[slot], 1);
+      Barrier::init(&storage.empty[slot], Config::kClusterSize * kReaderWarps);
+    }
+    Barrier::init(&storage.wanted, 1);
+  }
+
+  // Run by one warp of the cluster's first block.
+  __device__ static void run(const Params& params, Storage& storage) {
+    Cursor<Config, WarpLanes> cursor(params.tiling, params.sizes);
+    const int clusters = gridDim.x / Config::kClusterSize;
+    int index = blockIdx.x / Config::kClusterSize;
+    int step = 0;
+    for (unsigned serial = 0;; ++serial) {
+      Tile tile = cursor.seek(index);
+      if (tile.width == 0) {
+        for (int turn = 0; turn < kTurns; ++turn) post(storage, serial + turn, tile);
+        return;
+      }
+      tile.step = step;
+      step = (step + divide_up(tile.depth, Config::kStageDepth)) % (2 * Config::kStages);
+      post(storage, serial, tile);
+
+      if (params.counter) {
+        Barrier::wait(&storage.wanted, serial % 2);
+        if (WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
+        index = WarpLanes::broadcast(index, 0);
+      }
+      index += clusters;
+    }
+  }
+
+  // Called by one loading thread per block, once for each tile.
+  __device__ static void want_next(const Params& params, Storage& storage) {
+    if (params.counter && cute::block_rank_in_cluster() == 0) Barrier::arrive(&storage.wanted);
+  }
+
+  // The cluster's tile number `serial`, as this block's part of it. Called by whole warps.
+  __device__ static Tile take(Storage& storage, unsigned serial) {
+    const int slot = serial % kSlots;
+    Barrier::wait(&storage.full[slot], serial / kSlots % 2);
+    int word = static_cast<volatile int*>(storage.slots[slot])[WarpLanes::index() % kWords];
+    // The shuffles also tell the compiler that the fields are uniform.
+    auto field = [&](int i) { return WarpLanes::broadcast(word, i); };
+    Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+    Barrier::arrive(&storage.empty[slot], 0, WarpLanes::index() == 0);
+    tile.feature += cute::block_rank_in_cluster() * Config::kBlockFeatures;
+    return tile;
+  }
+
+ private:
+  __device__ static void post(Storage& storage, unsigned serial, const Tile& tile) {
+    const int slot = serial % kSlots;
+    Barrier::wait(&storage.empty[slot], (serial / kSlots + 1) % 2);
+    if (const int block = WarpLanes::index(); block < Config::kClusterSize) {
+      TransactionBarrier::arrive_and_expect_tx(&storage.full[slot], sizeof(Tile), block, true);
+      const int words[kWords] = {tile.group,  tile.start, tile.size,  tile.feature,
+                                 tile.column, tile.width, tile.depth, tile.step};
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        cute::store_shared_remote(words[i], cute::cast_smem_ptr_to_uint(&storage.slots[slot][i]),
+                                  cute::cast_smem_ptr_to_uint(&storage.full[slot]), block);
+      }
+    }
+    __syncwarp();
+  }
+};
+
+}  // namespace grouped_gemm

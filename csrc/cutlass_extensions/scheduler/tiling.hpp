@@ -1,0 +1,98 @@
+// How one group's output is cut into tiles, and in which order. Plain C++, so the host can test it.
+//
+// The kernel computes the transposed product. The output's contiguous dimension (its "features")
+// lies on wgmma's M, which is fixed. Its other dimension (the tile's "columns") lies on wgmma's N,
+// which each tile chooses, so a group pays for little more than the rows that it has.
+#pragma once
+
+#ifdef __CUDACC__
+#define GG_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define GG_HOST_DEVICE inline
+#endif
+
+namespace grouped_gemm {
+
+// Which dimension of the product the group sizes divide.
+enum class Ragged {
+  kRows,   // out[rows of g] = a[rows of g] @ b[g]
+  kDepth,  // out[g] = a[rows of g]^T @ b[rows of g]
+};
+
+struct Tile {
+  int group;    // one past the last expert for the unused rows
+  int start;    // the group's first row
+  int size;     // the group's row count
+  int feature;  // the first feature
+  int column;   // the first column, counted within the group
+  int width;    // columns, rounded up to a width that the kernel has; 0 marks the end of the work
+  int depth;    // the length of the reduction; 0 gives a tile of zeros
+  int step;     // where the tile's first stage lies in the cluster's pipeline
+};
+
+struct Extents {
+  int groups;
+  int rows;      // of the ragged operands, unused rows included
+  int features;  // of the output
+  int shared;    // what all groups have in common: the depth (kRows) or the columns (kDepth)
+  int band;      // the most column tiles that are walked together, which keeps them in L2
+  bool skip_zero_tiles;  // they change nothing when the output accumulates
+};
+
+GG_HOST_DEVICE constexpr int divide_up(int x, int y) { return (x + y - 1) / y; }
+GG_HOST_DEVICE constexpr int lesser(int x, int y) { return x < y ? x : y; }
+
+// Shape gives kRagged, kClusterFeatures, kMaxWidth, kColumnUnit (tiles start at its multiples) and
+// kWidthStep (a group's last tile is rounded up to its multiples).
+template <class Shape>
+struct Tiling : Extents {
+  static_assert(Shape::kMaxWidth % Shape::kColumnUnit == 0);
+  static_assert(Shape::kColumnUnit % Shape::kWidthStep == 0);
+  static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
+
+  // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
+  GG_HOST_DEVICE int tiled_groups() const { return groups + kRaggedRows; }
+
+  GG_HOST_DEVICE int count(int group, int size) const {
+    if (skip_zero_tiles && (kRaggedRows ? group == groups : size == 0)) return 0;
+    return divide_up(columns(size), Shape::kMaxWidth) * feature_tiles();
+  }
+
+  // No choice of sizes gives more tiles than this.
+  long long most_tiles() const {
+    long long column_tiles = kRaggedRows
+                                 ? rows / Shape::kMaxWidth + lesser(rows, tiled_groups())
+                                 : 1LL * groups * divide_up(shared, Shape::kMaxWidth);
+    return column_tiles * feature_tiles();
+  }
+
+  // Tile `index` of the group's count(group, size).
+  GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
+    // Bands of about equal height. Every other one runs backwards, from the features still in L2.
+    int column_tiles = divide_up(columns(size), Shape::kMaxWidth);
+    int full_height = divide_up(column_tiles, divide_up(column_tiles, band));
+    int band_index = index / (full_height * feature_tiles());
+    int in_band = index - band_index * full_height * feature_tiles();
+    int height = lesser(full_height, column_tiles - band_index * full_height);
+    int feature_tile = in_band / height;
+    int column_tile = band_index * full_height + in_band - feature_tile * height;
+    if (band_index % 2) feature_tile = feature_tiles() - 1 - feature_tile;
+
+    // The columns are shared evenly among the fewest tiles.
+    int units = divide_up(columns(size), Shape::kColumnUnit);
+    int each = units / column_tiles;
+    int extra = units - each * column_tiles;
+    int column = (column_tile * each + lesser(column_tile, extra)) * Shape::kColumnUnit;
+    int rest = divide_up(columns(size) - column, Shape::kWidthStep) * Shape::kWidthStep;
+    int width = lesser((each + (column_tile < extra)) * Shape::kColumnUnit, rest);
+
+    int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
+    return {group, start, size, feature_tile * Shape::kClusterFeatures, column, width, depth, 0};
+  }
+
+ private:
+  GG_HOST_DEVICE int columns(int size) const { return kRaggedRows ? size : shared; }
+  GG_HOST_DEVICE int feature_tiles() const { return divide_up(features, Shape::kClusterFeatures); }
+};
+
+}  // namespace grouped_gemm

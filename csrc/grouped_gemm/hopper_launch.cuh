@@ -1,0 +1,86 @@
+// Turns a Problem into the Hopper kernel's parameters, and launches it.
+#pragma once
+
+#include "cutlass_extensions/epilogue/bias_epilogue.cuh"
+#include "cutlass_extensions/kernel/kernel.cuh"
+#include "cutlass_extensions/mainloop/mainloop.cuh"
+#include "cutlass_extensions/mainloop/tma_loader.cuh"
+#include "cutlass_extensions/scheduler/scheduler.cuh"
+#include "grouped_gemm/hopper_plan.hpp"
+#include "grouped_gemm/persistent.hpp"
+#include "grouped_gemm/runtime.hpp"
+#include "grouped_gemm/tensor_map.hpp"
+
+namespace grouped_gemm::hopper {
+
+template <class Config>
+typename TmaLoader<Config>::Params loader_params(const Problem& problem) {
+  using Loader = TmaLoader<Config>;
+  typename Loader::Params params;
+  Stack b = problem.b;
+  if (Config::kDepthMajorFeatures) b = b.transposed();
+  params.features = (problem.trans_a ? ragged_map : stacked_map)(b, Loader::kFeatureBox);
+  for (int i = 0; i < Loader::kColumnMaps; ++i) {
+    params.columns[i] = ragged_map(problem.a, Loader::column_box(i));
+  }
+  return params;
+}
+
+template <class Config>
+typename BiasEpilogue<Config>::Params epilogue_params(const Problem& problem) {
+  const auto map = problem.trans_a ? stacked_map : ragged_map;
+  return {{map(problem.out, StagedStore<Config>::kBoxRows), problem.accumulate},
+          static_cast<const typename Config::Element*>(problem.bias.data),
+          problem.bias.row_stride,
+          problem.bias.column_stride,
+          static_cast<int>(problem.groups()),
+          static_cast<int>(problem.out.columns)};
+}
+
+template <class Config>
+void launch(const Problem& problem, const Plan& plan) {
+  using K = Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>>,
+                   BiasEpilogue<Config>>;
+  const Extents extents{static_cast<int>(problem.groups()),
+                        static_cast<int>(problem.a.rows),
+                        static_cast<int>(problem.out.columns),
+                        static_cast<int>(problem.a.columns),
+                        plan.band,
+                        problem.accumulate};
+  const GroupSizes sizes{problem.sizes.data, problem.sizes.dtype == DType::kInt64};
+  int* counter = plan.dynamic ? static_cast<int*>(problem.scratch) : nullptr;
+  const Tiling<Config> tiling{extents};
+  const typename K::Params params{loader_params<Config>(problem), epilogue_params<Config>(problem), {tiling, sizes, counter, plan.lead}};
+  if (counter) {
+    check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
+          "zeroing the tile counter");
+  }
+  const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
+                                K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
+  launch_persistent(kernel, &params, tiling.most_tiles(), problem, plan.pdl);
+}
+
+template <class Element, class Output, class Schedule>
+void launch_product(const Problem& problem, const Plan& plan) {
+  if (problem.trans_a) {
+    launch<KernelConfig<Element, Output, Product::kWeightGradient, Schedule>>(problem, plan);
+  } else if (problem.b.column_stride == 1) {
+    launch<KernelConfig<Element, Output, Product::kWeightsKN, Schedule>>(problem, plan);
+  } else {
+    launch<KernelConfig<Element, Output, Product::kWeightsNK, Schedule>>(problem, plan);
+  }
+}
+
+template <class Element>
+void launch_element(const Problem& problem) {
+  const Plan plan = choose_plan(problem);
+  if (problem.out.dtype == DType::kFloat32) {
+    launch_product<Element, float, PingPong>(problem, plan);
+  } else if (plan.cooperative) {
+    launch_product<Element, Element, Cooperative>(problem, plan);
+  } else {
+    launch_product<Element, Element, PingPong>(problem, plan);
+  }
+}
+
+}  // namespace grouped_gemm::hopper

@@ -1,0 +1,51 @@
+#include "grouped_gemm/persistent.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "grouped_gemm/runtime.hpp"
+
+namespace grouped_gemm {
+namespace {
+
+int resident_clusters(const void* function, const cudaLaunchConfig_t& config, int device) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> known;
+  std::lock_guard lock(mutex);
+  int& clusters = known[{function, device}];
+  if (clusters == 0) {
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               config.dynamicSmemBytes),
+          "reserving shared memory");
+    check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
+  }
+  return clusters;
+}
+
+}  // namespace
+
+void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
+                       const Problem& problem, bool pdl) {
+  if (most_tiles > 1 << 30) throw std::invalid_argument("the product has over 2^30 tiles");
+
+  cudaLaunchAttribute attributes[2];
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {kernel.cluster_size, 1, 1};
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = pdl;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(kernel.cluster_size);
+  config.blockDim = dim3(kernel.threads);
+  config.dynamicSmemBytes = kernel.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(problem.stream);
+  config.attrs = attributes;
+  config.numAttrs = 2;
+
+  const long long resident = resident_clusters(kernel.function, config, problem.device);
+  config.gridDim.x *= std::min(resident, most_tiles);
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, kernel.function, arguments), "the kernel's launch");
+}
+
+}  // namespace grouped_gemm

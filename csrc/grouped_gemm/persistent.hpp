@@ -1,0 +1,16 @@
+// Launches a persistent kernel: as many clusters as fit on the device, or as there can be tiles.
+#pragma once
+
+#include "grouped_gemm/problem.hpp"
+
+namespace grouped_gemm {
+
+struct PersistentKernel {
+  const void* function;  // of one parameter; waits for the previous kernel before it reads memory
+  unsigned cluster_size, threads, shared_bytes;
+};
+
+void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
+                       const Problem& problem, bool pdl);
+
+}  // namespace grouped_gemm

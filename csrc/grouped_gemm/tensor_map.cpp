@@ -1,0 +1,70 @@
+#include "grouped_gemm/tensor_map.hpp"
+
+#include <array>
+
+#include "cutlass_extensions/kernel/config.hpp"
+#include "cutlass_extensions/window.hpp"
+#include "grouped_gemm/runtime.hpp"
+
+namespace grouped_gemm {
+namespace {
+
+// Asked of the runtime, so that the module links no libcuda and imports without a driver.
+auto find_encoder() {
+  constexpr const char* kName = "cuTensorMapEncodeTiled";
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault, &found), kName);
+#else
+  check(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault, &found), kName);
+#endif
+  if (found != cudaDriverEntryPointSuccess) check(cudaErrorInsufficientDriver, kName);
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMap encode(const Stack& tensor, std::array<int64_t, 4> shape,
+                   std::array<int64_t, 3> byte_strides, int box_rows) {
+  static const auto encoder = find_encoder();
+  CUtensorMap map{};
+  if (tensor.empty()) return map;  // TMA has no empty maps, and no tile reads an empty operand
+
+  const auto type = tensor.dtype == DType::kBFloat16  ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                    : tensor.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                                      : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  const cuuint32_t box[4] = {static_cast<cuuint32_t>(kLineBytes / size_of(tensor.dtype)),
+                             static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t element_strides[4] = {1, 1, 1, 1};
+  const CUresult status =
+      encoder(&map, type, 4, tensor.data, reinterpret_cast<const cuuint64_t*>(shape.data()),
+              reinterpret_cast<const cuuint64_t*>(byte_strides.data()), box, element_strides,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("grouped_gemm: cuTensorMapEncodeTiled failed with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+// torch leaves the stride of a dimension of size 1 arbitrary, but TMA checks it.
+int64_t byte_stride(const Stack& tensor, int64_t size, int64_t stride) {
+  return size == 1 ? 16 : stride * size_of(tensor.dtype);
+}
+
+}  // namespace
+
+CUtensorMap stacked_map(const Stack& stack, int box_rows) {
+  return encode(stack, {stack.columns, stack.rows, stack.count, 1},
+                {byte_stride(stack, stack.rows, stack.row_stride),
+                 byte_stride(stack, stack.count, stack.stride), 16},
+                box_rows);
+}
+
+CUtensorMap ragged_map(const Stack& matrix, int box_rows) {
+  const int64_t stride = byte_stride(matrix, matrix.rows, matrix.row_stride);
+  return encode(matrix, {matrix.columns, kMaxRaggedRows, matrix.rows + 1, kMaxRaggedRows + 1},
+                {stride, stride, (int64_t{1} << 35) - stride}, box_rows);
+}
+
+}  // namespace grouped_gemm

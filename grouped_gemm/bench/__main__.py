@@ -1,0 +1,81 @@
+"""Runs the benchmark."""
+
+import argparse
+import json
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+import grouped_gemm
+from grouped_gemm.bench import gemm_suite, options, report, timing
+from grouped_gemm.bench.gemm_suite import OURS, Result, Settings
+from grouped_gemm.bench.workloads import UsageError, Workload
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = options.parser()
+    args = parser.parse_args(argv)
+    try:
+        _run(args)
+    except (UsageError, OSError, ValueError, torch.OutOfMemoryError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+def _run(args: argparse.Namespace) -> None:
+    workloads = options.workloads(args)
+    options.check_outputs(args)
+    console = Console(stderr=args.json == options.STDOUT, markup=False, emoji=False, highlight=False)
+    if gpu := torch.cuda.is_available():
+        device, dtype, name = torch.device("cuda"), torch.bfloat16, torch.cuda.get_device_name()
+        method = timing.QUICK if args.quick else timing.FULL
+    else:
+        device, dtype, name, method = torch.device("cpu"), torch.float32, "CPU", timing.CPU
+        workloads = [workload.scaled_down() for workload in workloads]
+        console.print("No GPU found: running a scaled-down suite, which says nothing of GPU speed.")
+    title = f"GEMM suite, {name}, {str(dtype).removeprefix('torch.')}, torch {torch.__version__}"
+    console.print(title)
+
+    settings = Settings(device, dtype, method, not args.quick, args.backend, args.host_sizes)
+    results = _measure(workloads, settings, console)
+    console.print(report.table(results), *report.absences(results), sep="\n")
+
+    if args.json:
+        setup = {
+            "device": name,
+            "dtype": str(dtype),
+            "torch": torch.__version__,
+            "grouped_gemm": grouped_gemm.__version__,
+            "backend": args.backend,
+            "host_sizes": args.host_sizes,
+            "scaled_down": not gpu,
+            "method": method._asdict(),
+        }
+        text = json.dumps(report.document(results, workloads, setup), indent=1)
+        if args.json == options.STDOUT:
+            print(text)
+        else:
+            args.json.write_text(text + "\n")
+    if args.plot:
+        report.plot(results, title, args.plot)
+
+
+def _measure(workloads: list[Workload], settings: Settings, console: Console) -> list[Result]:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    label = TextColumn("{task.description}", markup=False)
+    results: list[Result] = []
+    # Without auto_refresh, no thread competes with the timed calls for the interpreter.
+    with Progress(*columns, label, console=console, transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(workloads) * gemm_suite.CASES_PER_WORKLOAD)
+        for w in workloads:
+            for result in gemm_suite.run(w, settings):
+                results.append(result)
+                progress.update(task, advance=1, description=f"{w.name} {result.case}", refresh=True)
+            mean = report.ratios(results[-gemm_suite.CASES_PER_WORKLOAD :])[OURS]
+            shape = f"H={w.hidden} I={w.intermediate} E={w.experts} rows={w.rows}"
+            console.print(f"{w.name} ({shape}): {mean:.3f} of dense")
+    return results
+
+
+if __name__ == "__main__":
+    main()

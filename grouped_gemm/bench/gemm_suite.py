@@ -1,0 +1,133 @@
+"""The GEMM suite: a layer's up and down products, each forward and for both gradients."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import gmm
+from grouped_gemm.bench.timing import Method, race
+from grouped_gemm.bench.workloads import Workload
+
+OURS, DENSE = "grouped_gemm", "dense"
+PASSES = ("forward", "input grad", "weight grad")
+CASES_PER_WORKLOAD = 2 * len(PASSES)
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    method: Method
+    peers: bool
+    backend: str | None = None
+    host_sizes: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    case: str
+    flops: int
+    seconds: dict[str, float]
+    absent: dict[str, str]  # why a peer has no time
+
+    def ratio(self, contender: str) -> float:
+        return self.seconds[DENSE] / self.seconds[contender]
+
+
+@dataclass(frozen=True)
+class Case:
+    """a @ b[g] on each group's rows if b is a stack, and a.T @ b if it is a matrix."""
+
+    name: str
+    a: Tensor
+    b: Tensor
+    sizes: Tensor
+    # The operands of the dense product, on equal groups: both are stacks.
+    dense_a: Tensor
+    dense_b: Tensor
+
+    @property
+    def trans_a(self) -> bool:
+        return self.b.dim() == 2
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.a.numel() * self.b.shape[-1]
+
+    def ours(self, backend: str | None = None) -> Tensor:
+        return gmm(self.a, self.b, self.sizes, trans_a=self.trans_a, backend=backend)
+
+    def dense(self) -> Tensor:
+        return torch.bmm(self.dense_a, self.dense_b)
+
+    def grouped_mm(self) -> Tensor:
+        ends = self.sizes.to(self.a.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        return torch._grouped_mm(self.a.mT if self.trans_a else self.a, self.b, offs=ends)
+
+    def loop(self, mm: Callable[..., object] = torch.mm) -> Tensor:
+        sizes = self.sizes.tolist()
+        if self.trans_a:
+            out = self.a.new_empty(len(sizes), self.a.shape[1], self.b.shape[1])
+            triples = zip(self.a.mT.split(sizes, 1), self.b.split(sizes), out, strict=True)
+        else:
+            out = self.a.new_empty(self.a.shape[0], self.b.shape[2])
+            triples = zip(self.a.split(sizes), self.b, out.split(sizes), strict=True)
+        for left, right, result in triples:
+            mm(left, right, out=result)
+        return out
+
+
+def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
+    rows, hidden, intermediate = workload.rows, workload.hidden, workload.intermediate
+    sizes = torch.tensor(workload.sizes(), device="cpu" if settings.host_sizes else settings.device)
+    groups = min(workload.experts, rows)
+    each = -(-rows // groups)
+    generator = torch.Generator(settings.device).manual_seed(0)
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=settings.device, dtype=settings.dtype)
+
+    for name, k, n in (("up", hidden, 2 * intermediate), ("down", intermediate, hidden)):
+        x, grad, w = randn(groups, each, k), randn(groups, each, n), randn(workload.experts, n, k)
+        x_rows, grad_rows = x.flatten(0, 1)[:rows], grad.flatten(0, 1)[:rows]
+        yield Case(f"{name} {PASSES[0]}", x_rows, w.mT, sizes, x, w[:groups].mT)
+        yield Case(f"{name} {PASSES[1]}", grad_rows, w, sizes, grad, w[:groups])
+        yield Case(f"{name} {PASSES[2]}", grad_rows, x_rows, sizes, grad.mT, x)
+
+
+def run(workload: Workload, settings: Settings) -> Iterator[Result]:
+    for case in cases(workload, settings):
+        contenders, absent = _checked_contenders(case, settings)
+        seconds = race(contenders, settings.method, settings.device)
+        # Rows that do not divide evenly were rounded up for dense.
+        seconds[DENSE] *= case.a.numel() / case.dense_a.numel()
+        yield Result(workload.name, case.name, case.flops, seconds, absent)
+
+
+def _checked_contenders(
+    case: Case, settings: Settings
+) -> tuple[dict[str, Callable[[], Tensor]], dict[str, str]]:
+    """The contenders whose results are right, and what kept each other one out."""
+    _verify(DENSE, case.dense()[-1], case.dense_a[-1].float() @ case.dense_b[-1].float())
+    expected = case.loop(lambda a, b, out: out.copy_(a.float() @ b.float()))
+    _verify(OURS, case.ours(settings.backend), expected)
+    contenders = {OURS: lambda: case.ours(settings.backend), DENSE: case.dense}
+    absent = {}
+    peers = {"torch._grouped_mm": case.grouped_mm, "torch.mm loop": case.loop}
+    for name, peer in peers.items() if settings.peers else ():
+        try:
+            _verify(name, peer(), expected)
+            contenders[name] = peer
+        except (RuntimeError, AttributeError) as error:  # torch's op is not everywhere
+            absent[name] = str(error).partition("\n")[0]
+    return contenders, absent
+
+
+def _verify(name: str, result: Tensor, expected: Tensor) -> None:
+    """Allows a few roundings at the scale of each row's largest value."""
+    error = (result - expected).abs_().amax(-1)
+    if not (error <= expected.abs().amax(-1).clamp(min=1) / 32).all():
+        raise RuntimeError(f"{name} gave a wrong result, off by up to {error.max().item():.3g}")

@@ -1,0 +1,124 @@
+"""The command line, and the workloads that it asks for."""
+
+import argparse
+import importlib.util
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from grouped_gemm.bench import files
+from grouped_gemm.bench.workloads import (
+    DEFAULT_SKEW,
+    DEFAULT_TOKENS,
+    MAX_ROUTING_LOGITS,
+    WORKLOADS,
+    UsageError,
+    Workload,
+)
+from grouped_gemm.dispatch import BACKENDS
+from grouped_gemm.functional._checks import MAX_DIMENSION, MAX_EXPERTS
+
+STDOUT = Path("-")
+_SHAPE = ("hidden", "intermediate", "experts", "top_k")
+_ROUTING = ("top_k", "tokens", "skew")
+
+
+def parser() -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        prog="python -m grouped_gemm.bench",
+        description="Times an MoE layer's grouped products against dense ones of the same FLOPs.",
+    )
+    case = result.add_argument_group("what to time (default: all named workloads)")
+    source = case.add_mutually_exclusive_group()
+    source.add_argument(
+        "--workload",
+        nargs="+",
+        action="extend",
+        choices=WORKLOADS,
+        metavar="NAME",
+        help=", ".join(WORKLOADS),
+    )
+    source.add_argument("--config", type=Path, help="a Hugging Face config.json, or its folder")
+    case.add_argument("--hidden", type=positive, help="the model's width")
+    case.add_argument("--intermediate", type=positive, help="an expert's width")
+    case.add_argument("--experts", type=positive)
+    case.add_argument("--top-k", type=positive)
+    case.add_argument("--tokens", type=positive, help=f"default: {DEFAULT_TOKENS}, or a workload's")
+    case.add_argument("--skew", type=float, help=f"routing imbalance; default: {DEFAULT_SKEW}")
+    case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
+    how = result.add_argument_group("how")
+    how.add_argument("--quick", action="store_true", help="only ours against dense, briefly")
+    how.add_argument("--backend", choices=BACKENDS, help="force a back end")
+    how.add_argument("--host-sizes", action="store_true", help="keep the group sizes on the CPU")
+    output = result.add_argument_group("output")
+    output.add_argument(
+        "--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="default: stdout"
+    )
+    output.add_argument(
+        "--plot", nargs="?", type=Path, const="bench.png", metavar="FILE", help="default: bench.png"
+    )
+    return result
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Refuses now what would otherwise fail after minutes of timing."""
+    for path in (args.json, args.plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise UsageError(f"cannot write {path}; expected a file in a folder that exists")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+        raise UsageError(f"--plot is {args.plot}; expected a .png, .svg, .pdf or .jpg file")
+
+
+def workloads(args: argparse.Namespace) -> list[Workload]:
+    """Flags override what a named workload or a config gives."""
+    given = {key: value for key in {*_SHAPE, *_ROUTING} if (value := vars(args)[key]) is not None}
+    sizes = files.read_sizes(args.sizes) if args.sizes else None
+    if sizes:
+        if clash := [key for key in _ROUTING if key in given]:
+            raise UsageError(f"--sizes fixes the routing, so {_flags(clash)} cannot apply")
+        if given.get("experts", len(sizes)) != len(sizes):
+            raise UsageError(f"{args.sizes} has {len(sizes)} sizes; --experts is {args.experts}")
+        given |= {"experts": len(sizes), "top_k": 1}
+
+    missing = [key for key in _SHAPE if key not in given]
+    given_or_default = {"tokens": DEFAULT_TOKENS} | given
+    if args.config:
+        path = args.config / "config.json" if args.config.is_dir() else args.config
+        name = path.absolute().parent.name if path.name == "config.json" else path.stem
+        chosen = [Workload(name, **files.read_config(path, missing), **given_or_default)]
+    elif args.workload or len(missing) == len(_SHAPE):
+        chosen = [replace(WORKLOADS[n], **given) for n in dict.fromkeys(args.workload or WORKLOADS)]
+    elif missing:
+        raise UsageError(f"the shape lacks {_flags(missing)}; give that, --workload or --config")
+    else:
+        chosen = [Workload("custom", **given_or_default)]
+    return [_checked(workload.with_sizes(sizes) if sizes else workload) for workload in chosen]
+
+
+def _checked(workload: Workload) -> Workload:
+    limits = {
+        "the number of experts": (workload.experts, MAX_EXPERTS),
+        "top k": (workload.top_k, workload.experts),
+        "the number of rows": (workload.rows, MAX_DIMENSION),
+        "the width": (max(workload.hidden, 2 * workload.intermediate), MAX_DIMENSION),
+    }
+    if workload.recorded is None:
+        limits["tokens times experts"] = (workload.tokens * workload.experts, MAX_ROUTING_LOGITS)
+    for what, (value, limit) in limits.items():
+        if value > limit:
+            raise UsageError(f"{workload.name}: {what} is {value}; expected at most {limit}")
+    if not 0 <= workload.skew < math.inf:
+        raise UsageError(f"--skew is {workload.skew}; expected a finite number from 0 up")
+    return workload
+
+
+def _flags(keys: list[str]) -> str:
+    return " and ".join(f"--{key.replace('_', '-')}" for key in keys)

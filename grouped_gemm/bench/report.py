@@ -1,0 +1,105 @@
+"""Shows results as a table, as JSON and as a plot."""
+
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from grouped_gemm.bench.gemm_suite import DENSE, OURS, Result
+from grouped_gemm.bench.workloads import Workload
+
+FORMAT_VERSION = 1
+MEAN = "mean"
+
+
+def ratios(results: list[Result]) -> dict[str, float]:
+    """The geometric mean of the ratio to dense, for each contender that ran every case."""
+    return {
+        name: geometric_mean(result.ratio(name) for result in results)
+        for name in results[0].seconds
+        if name != DENSE and all(name in result.seconds for result in results)
+    }
+
+
+def by_workload(results: list[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.workload, []).append(result)
+    return groups
+
+
+def _rows(results: list[Result]) -> list[tuple[str, list[Result]]]:
+    """One row per workload, or per case if there is only one workload; then all of them."""
+    groups = by_workload(results)
+    rows = list(groups.items()) if len(groups) > 1 else [(r.case, [r]) for r in results]
+    return [*rows, (MEAN, results)]
+
+
+def _teraflops(results: list[Result], name: str) -> float:
+    return geometric_mean(result.flops / result.seconds[name] / 1e12 for result in results)
+
+
+def _contenders(results: list[Result]) -> list[str]:
+    names = (name for result in results for name in (*result.seconds, *result.absent))
+    return [name for name in dict.fromkeys(names) if name != DENSE]
+
+
+def table(results: list[Result]) -> Table:
+    names = _contenders(results)
+    shown = Table(title="Speed as a ratio to dense (higher is better)", box=box.SIMPLE_HEAD)
+    shown.add_column(no_wrap=True)
+    for heading in ("dense\nTFLOP/s", *names):
+        shown.add_column(heading, justify="right")
+    for label, group in _rows(results):
+        means = ratios(group)
+        cells = [f"{means[name]:.3f}" if name in means else "n/a" for name in names]
+        style = "bold" if group is results else None
+        shown.add_row(Text(label), f"{_teraflops(group, DENSE):.3g}", *cells, style=style)
+    return shown
+
+
+def absences(results: list[Result]) -> list[str]:
+    reasons = {name: why for result in results for name, why in result.absent.items()}
+    return [f"{name} is n/a: {why}" for name, why in reasons.items()]
+
+
+def document(
+    results: list[Result], workloads: list[Workload], setup: dict[str, Any]
+) -> dict[str, Any]:
+    groups = by_workload(results)
+    return {
+        "version": FORMAT_VERSION,
+        "suite": "gemm",
+        **setup,
+        MEAN: ratios(results),
+        "workloads": [{**asdict(w), MEAN: ratios(groups[w.name])} for w in workloads],
+        "cases": [{**asdict(result), "ratio": ratios([result])} for result in results],
+    }
+
+
+def plot(results: list[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows, names = _rows(results), _contenders(results)
+    figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    width = 0.84 / len(names)
+    greys = iter(("#8f98a3", "#c9ced4"))
+    for index, name in enumerate(names):
+        heights = [ratios(group).get(name, float("nan")) for _, group in rows]
+        places = [row + (index - (len(names) - 1) / 2) * width for row in range(len(rows))]
+        color = "#1668c7" if name == OURS else next(greys)
+        bars = axes.bar(places, heights, width, label=name, color=color)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, label_type="edge", padding=-11, color="white"
+                       if name == OURS else "black")
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="dense torch.bmm")
+    axes.set_xticks(range(len(rows)), [label for label, _ in rows], fontsize=8, parse_math=False)
+    axes.set_ylabel("speed / dense")
+    axes.set_title(title, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names) + 1, frameon=False)
+    figure.savefig(path)

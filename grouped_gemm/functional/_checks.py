@@ -1,0 +1,78 @@
+"""Argument checks and autocast, shared by the ops. An error names what was given and expected."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+MAX_EXPERTS = 65_536
+MAX_DIMENSION = 2**30
+
+
+def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if value.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise TypeError(f"{name} is {value.dtype}; expected {expected}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}; expected a dense tensor")
+
+
+def shape(name: str, value: Tensor, expected: Sequence[tuple[str, int | None]]) -> None:
+    """`expected` has each dimension's letter, and its size unless that is free."""
+    if value.dim() == len(expected):
+        for actual, (letter, size) in zip(value.shape, expected, strict=True):
+            if size is None:
+                limit = MAX_EXPERTS if letter == "E" else MAX_DIMENSION
+                if actual > limit:
+                    raise ValueError(f"{name} has {letter} = {actual}; expected at most {limit}")
+            elif actual != size:
+                break
+        else:
+            return
+    wanted = ", ".join(letter if size is None else f"{letter}={size}" for letter, size in expected)
+    raise ValueError(f"{name} has shape {list(value.shape)}; expected [{wanted}]")
+
+
+def device(name: str, value: Tensor, expected: torch.device) -> None:
+    if value.device != expected:
+        raise ValueError(f"{name} is on {value.device}; expected {expected}, like the first input")
+
+
+def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:
+    tensor("batch_sizes", value, INTEGERS)
+    shape("batch_sizes", value, [("E", experts)])
+    if value.device != on and value.device.type != "cpu":
+        raise ValueError(f"batch_sizes is on {value.device}; expected the CPU or {on}")
+
+
+def operands(first: Tensor, named: dict[str, Tensor | None], autocast: bool = True) -> torch.dtype:
+    """Checks tensors that must share a device and, after autocast, a float type. Returns that type.
+
+    `named` starts with `first`. Only names that end in "bias" may be None.
+    """
+    dtype = low = None
+    for name, value in named.items():
+        if value is None and name.endswith("bias"):
+            continue
+        tensor(name, value, FLOATS)
+        assert value is not None
+        if dtype is None:
+            low = _autocast_dtype(first) if autocast else None
+        device(name, value, first.device)
+        cast = low if low is not None and value.dtype != torch.float64 else value.dtype
+        if dtype is not None and cast != dtype:
+            raise TypeError(f"{name} is {value.dtype}; expected {dtype}, like the first input")
+        dtype = cast
+    assert dtype is not None
+    return dtype
+
+
+def _autocast_dtype(value: Tensor) -> torch.dtype | None:
+    kind = value.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None

@@ -1,0 +1,116 @@
+"""The grouped product as torch custom ops, on checked arguments. See dispatch.Problem."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import dispatch
+from grouped_gemm.functional._library import LIBRARY
+
+_OPERANDS = "Tensor a, Tensor b, Tensor sizes, Tensor? bias, bool trans_a, str? backend"
+# `order` lists the result's dimensions as they lie in memory, outermost first.
+LIBRARY.define(f"product({_OPERANDS}, ScalarType dtype, int[]? order) -> Tensor")
+LIBRARY.define(f"product_into({_OPERANDS}, Tensor(a!) result, bool accumulate) -> ()")
+product = torch.ops.grouped_gemm.product.default
+product_into = torch.ops.grouped_gemm.product_into.default
+
+
+def _allocate(
+    a: Tensor,
+    b: Tensor,
+    sizes: Tensor,
+    bias: Tensor | None,
+    trans_a: bool,
+    backend: str | None,
+    dtype: torch.dtype,
+    order: Sequence[int] | None,
+) -> Tensor:
+    shape = (sizes.shape[0], a.shape[1], b.shape[1]) if trans_a else (a.shape[0], b.shape[2])
+    if order is None:
+        return a.new_empty(shape, dtype=dtype)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=a.device)
+
+
+def _product(
+    a: Tensor,
+    b: Tensor,
+    sizes: Tensor,
+    bias: Tensor | None,
+    trans_a: bool,
+    backend: str | None,
+    dtype: torch.dtype,
+    order: Sequence[int] | None,
+) -> Tensor:
+    out = _allocate(a, b, sizes, bias, trans_a, backend, dtype, order)
+    dispatch.run(dispatch.Problem(a, b, sizes, bias, out, trans_a, False), backend)
+    return out
+
+
+def _product_into(
+    a: Tensor,
+    b: Tensor,
+    sizes: Tensor,
+    bias: Tensor | None,
+    trans_a: bool,
+    backend: str | None,
+    result: Tensor,
+    accumulate: bool,
+) -> None:
+    if any(x is not None and _may_overlap(result, x) for x in (a, b, sizes, bias)):
+        value = _product(a, b, sizes, bias, trans_a, backend, result.dtype, None)
+        (result.add_ if accumulate else result.copy_)(value)
+    else:
+        dispatch.run(dispatch.Problem(a, b, sizes, bias, result, trans_a, accumulate), backend)
+    torch.autograd.graph.increment_version(result)
+
+
+def _may_overlap(x: Tensor, y: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.element_size()
+
+    first, second = sorted((x, y), key=Tensor.data_ptr)
+    return second.data_ptr() < end(first)
+
+
+def _memory_order(weight: Tensor) -> list[int]:
+    """Dimensions by falling stride. A broadcast one has no place in memory, so it goes first."""
+    strides = weight.stride()
+    broadcast = [dim for dim in range(3) if strides[dim] == 0]
+    return broadcast + sorted(set(range(3)) - set(broadcast), key=lambda dim: -strides[dim])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, sizes, _, ctx.trans_a, ctx.backend, *_ = inputs
+    ctx.dtype = a.dtype
+    ctx.order = _memory_order(b) if b.requires_grad and not ctx.trans_a else None
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, sizes)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, sizes = ctx.saved_tensors
+    needs_a, needs_b, _, needs_bias, *_ = ctx.needs_input_grad
+    grad = grad.to(ctx.dtype)
+
+    def times(x: Tensor, y: Tensor, trans_a: bool, order: list[int] | None = None) -> Tensor:
+        return product(x, y, sizes, None, trans_a, ctx.backend, ctx.dtype, order)
+
+    grad_a = grad_b = grad_bias = None
+    if needs_a:
+        grad_a = times(b, grad.mT, False) if ctx.trans_a else times(grad, b.mT, False)
+    if needs_b:
+        grad_b = times(a, grad, not ctx.trans_a, ctx.order)
+    if needs_bias:
+        # A bias is the weight of an input that is always 1.
+        ones = grad.new_ones(1, 1).expand(grad.shape[0], 1)
+        grad_bias = times(ones, grad, True).squeeze(1)
+    return grad_a, grad_b, None, grad_bias, None, None, None, None
+
+
+LIBRARY.impl("product", _product, "CompositeExplicitAutograd")
+LIBRARY.impl("product_into", _product_into, "CompositeExplicitAutograd")
+torch.library.register_fake(product, _allocate, lib=LIBRARY)
+torch.library.register_fake(product_into, lambda *arguments: None, lib=LIBRARY)
+torch.library.register_autograd(product, _backward, setup_context=_save, lib=LIBRARY)

@@ -1,0 +1,45 @@
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from grouped_gemm.functional import gmm
+from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
+
+
+class GroupedLinear(nn.Module):
+    """One nn.Linear per expert, on rows sorted by expert: `weight` [E, out, in], `bias` [E, out]."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_experts: int,
+        bias: bool = True,
+        *,
+        backend: str | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts(in_features=in_features, out_features=out_features, num_experts=num_experts)
+        self.in_features = in_features
+        self.out_features = out_features
+        self.num_experts = num_experts
+        self.backend = backend
+        self.weight = parameter(num_experts, out_features, in_features, device=device, dtype=dtype)
+        self.bias = (
+            parameter(num_experts, out_features, device=device, dtype=dtype) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_linear(self.weight, self.bias)
+
+    def forward(self, x: Tensor, batch_sizes: Tensor) -> Tensor:
+        return gmm(x, self.weight, batch_sizes, trans_b=True, bias=self.bias, backend=self.backend)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"num_experts={self.num_experts}, bias={self.bias is not None}"
+        )

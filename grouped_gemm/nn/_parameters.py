@@ -1,0 +1,30 @@
+"""Makes and initialises parameters as nn.Linear does."""
+
+import operator
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from grouped_gemm.functional._checks import MAX_DIMENSION, MAX_EXPERTS
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not hasattr(count, "__index__"):
+            raise TypeError(f"{name} is {count!r}; expected an integer")
+        low, high = (1, MAX_EXPERTS) if name == "num_experts" else (0, MAX_DIMENSION)
+        if not low <= operator.index(count) <= high:
+            raise ValueError(f"{name} is {count}; expected {low} to {high}")
+
+
+def parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+
+def reset_linear(weight: Tensor, bias: Tensor | None = None) -> None:
+    """For weights [..., out, in]. nn.init would count a leading dimension into the fan-in."""
+    bound = weight.shape[-1] ** -0.5 if weight.shape[-1] else 0
+    nn.init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        nn.init.uniform_(bias, -bound, bound)

@@ -1,0 +1,36 @@
+import hypothesis
+import pytest
+import torch
+
+from support import poison_free_memory
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(request, monkeypatch):
+    """Seeds the inputs, and makes memory that nothing wrote read as NaN."""
+    monkeypatch.delenv("GROUPED_GEMM_BACKEND", raising=False)
+    torch.manual_seed(0)
+    on_gpu = bool(request.node.get_closest_marker("gpu"))
+    if on_gpu:
+        poison_free_memory()
+    # This mode fills torch.empty with NaN. On the GPU it would also hide races and atomics.
+    torch.use_deterministic_algorithms(not on_gpu)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,147 @@
+"""The back ends under test, and the references that they are held to."""
+
+import contextlib
+import math
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+MODES = ["plain", "trans_b", "trans_a"]
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    def randn(self, *shape, scale=1.0):
+        return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
+
+    def sizes(self, values, dtype=torch.int64):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+def _runs_here(backend):
+    return backend != "hopper" or (CAPABILITY[0] == 9 and not torch.version.hip)
+
+
+def _param(backend, device, dtype):
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    if marks and CAPABILITY and not _runs_here(backend):
+        marks.append(pytest.mark.skip(reason=f"{backend} does not run on this GPU"))
+    name = f"{backend}-{device}-{str(dtype).removeprefix('torch.')}"
+    return pytest.param(Target(backend, device, dtype), marks=marks, id=name)
+
+
+def _targets(*triples):
+    return pytest.mark.parametrize("target", [_param(*triple) for triple in triples])
+
+
+_KERNELS = [("hopper", "cuda", BF16)]
+_GPU = [*_KERNELS, ("torch", "cuda", BF16)]
+_HALF = [*_GPU, ("torch", "cpu", BF16)]
+_OTHER_TYPES = [
+    ("hopper", "cuda", FP16),
+    ("torch", "cuda", FP32),
+    *(("torch", "cpu", dtype) for dtype in (FP16, FP32, FP64)),
+]
+each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU
+each_gpu_backend = _targets(*_GPU)
+each_backend = _targets(*_HALF)
+each_backend_and_type = _targets(*_HALF, *_OTHER_TYPES)
+each_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def flags(mode):
+    return {"trans_a": mode == "trans_a", "trans_b": mode == "trans_b"}
+
+
+def operands(target, mode, sizes, k, n, unused=0):
+    rows, experts = sum(sizes) + unused, len(sizes)
+    shape = {"plain": (experts, k, n), "trans_b": (experts, n, k), "trans_a": (rows, n)}[mode]
+    return target.randn(rows, k), target.randn(*shape)
+
+
+def reference_gmm(a, b, sizes, mode="plain", bias=None):
+    """In torch's own differentiable ops."""
+    used = sum(sizes)
+    groups = a[:used].split(sizes)
+    if mode == "trans_a":
+        return torch.stack([x.T @ y for x, y in zip(groups, b[:used].split(sizes), strict=True)])
+    weights = (b.mT if mode == "trans_b" else b).unbind()
+    if bias is None:
+        parts = [x @ w for x, w in zip(groups, weights, strict=True)]
+    else:
+        parts = [torch.addmm(c, x, w) for x, w, c in zip(groups, weights, bias, strict=True)]
+    return torch.cat([*parts, a.new_zeros(len(a) - used, weights[0].shape[1])])
+
+
+def assert_accurate(actual, exact, torchs, what="result"):
+    """`actual` is within twice torch's error of `exact`, give or take a last rounding."""
+    assert (actual.shape, actual.dtype) == (torchs.shape, torchs.dtype), what
+    if actual.numel() == 0:
+        return
+    roundings = 0.5 if actual.element_size() == 2 else 8
+    floor = roundings * torch.finfo(actual.dtype).eps * exact.abs().max().item()
+    error, allowed = ((x.double() - exact).abs().max().item() for x in (actual, torchs))
+    assert error <= max(2 * allowed, floor), f"{what} is off by {error}; torch by {allowed}"
+
+
+def with_gradients(function, inputs, grad=None):
+    """The output, each input's gradient, and the output's gradient that was used."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = function(*leaves)
+    grad = torch.randn_like(out) if grad is None else grad.to(out.dtype)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad, materialize_grads=True)], grad
+
+
+def assert_matches(ours, reference, inputs):
+    """Holds the value and every gradient to the reference, run in fp64."""
+    actual, grad = with_gradients(ours, inputs)
+    exact, _ = with_gradients(reference, [x.double() for x in inputs], grad)
+    torchs, _ = with_gradients(reference, inputs, grad)
+    for index, triple in enumerate(zip(actual, exact, torchs, strict=True)):
+        assert_accurate(*triple, what=f"the gradient of input {index - 1}" if index else "result")
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def poison_free_memory():
+    """Leaves NaN in free blocks of both of the CUDA allocator's pools."""
+    sizes = [2**28] + [2**20] * 16 + [2**14] * 16 + [2**9] * 16
+    blocks = [torch.full((size // 2,), math.nan, dtype=BF16, device="cuda") for size in sizes]
+    del blocks
+
+
+@contextlib.contextmanager
+def no_synchronisation():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def capture(function):
+    """A CUDA graph of `function`, and the result that its replays write."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, function()
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, **options)
