@@ -85,6 +85,9 @@ struct Scheduler {
     // The shuffles also tell the compiler that the fields are uniform.
     auto field = [&](int i) { return WarpLanes::broadcast(word, i); };
     Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+    // The next post writes through the async proxy. Unfenced, it can overtake the load above.
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
     Barrier::arrive(&storage.empty[slot], 0, WarpLanes::index() == 0);
     tile.feature += cute::block_rank_in_cluster() * Config::kBlockFeatures;
     return tile;
