@@ -1,4 +1,4 @@
-"""Trains a small byte-level MoE transformer on a text file: python examples/train.py [--text FILE]"""
+"""Trains a small byte-level MoE transformer on a text file."""
 
 import argparse
 import json

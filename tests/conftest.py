@@ -1,8 +1,11 @@
+import ctypes
+import subprocess
+
 import hypothesis
 import pytest
 import torch
 
-from support import poison_free_memory
+from support import ROOT, poison_free_memory
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -34,3 +37,13 @@ def clean_slate(request, monkeypatch):
     torch.use_deterministic_algorithms(not on_gpu)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def host_code(tmp_path_factory):
+    """The kernels' host-side logic, compiled from tests/host with no CUDA."""
+    library = tmp_path_factory.mktemp("host") / "host.so"
+    flags = ["-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread"]
+    sources = sorted((ROOT / "tests" / "host").glob("*.cpp"))
+    subprocess.run(["c++", *flags, "-I", ROOT / "csrc", *sources, "-o", library], check=True)
+    return ctypes.CDLL(str(library))

@@ -224,21 +224,3 @@ def test_runs_on_the_current_stream_of_a_new_thread(target):
     thread.start()
     thread.join()
     assert_same(results, [expected.cpu()])
-
-
-@each_kernel
-def test_a_chain_of_products_waits_for_each_input(target):
-    """A kernel starts while the one before it still runs, so it must wait before reading."""
-    sizes = target.sizes([3000, 1, 5000])
-    x, b = target.randn(8001, 256), target.randn(3, 256, 256, scale=1 / 16)
-
-    def chain(between):
-        y = x
-        for _ in range(20):
-            y = gmm(y, b, sizes, backend=target.backend)
-            between()
-        return y
-
-    expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(50_000_000)
-    assert_same(chain(lambda: None), expected)

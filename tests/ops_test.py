@@ -217,7 +217,10 @@ def test_edge_out(target, mode, accumulate, wide, layout):
 
     assert product(target, mode, SIZES, out=out, accumulate=accumulate)(*inputs) is out
     start = before * accumulate
-    assert_accurate(out, start.double() + value, start + value.to(out.dtype))
+    torchs = product(target, mode, SIZES, out_dtype=out.dtype)(*inputs[:2])
+    if mode != "trans_a":
+        torchs[: sum(SIZES)] += inputs[2].repeat_interleave(target.sizes(SIZES), 0)
+    assert_accurate(out, start.double() + value, start + torchs)
     assert out._version > version
     storage = out.new_empty(0).set_(out.untyped_storage())
     assert storage.isnan().sum() == storage.numel() - out.numel(), "wrote outside out"
@@ -239,6 +242,17 @@ def test_repeats_give_the_same_bits_and_leave_inputs_alone(target, mode):
     for _ in range(5):
         assert_same(with_gradients(product(target, mode, SIZES), inputs, grad)[0], first)
     assert_same(inputs, copies)
+
+
+@each_kernel
+@each_mode
+def test_a_full_gpu_gives_the_same_bits_every_time(target, mode):
+    """Many short tiles on every SM, which is where races between a kernel's warps show."""
+    sizes = torch.randint(0, 400, (256,)).tolist()
+    inputs = operands(target, mode, sizes, 512, 1024)
+    function = product(target, mode, sizes)
+    first = function(*inputs)
+    assert not any((function(*inputs) != first).any() for _ in range(200))
 
 
 @each_gpu_backend

@@ -21,10 +21,14 @@ Stack to_stack(const Tensor& tensor) {
   auto from_end = [](const std::vector<int64_t>& values, size_t i, int64_t missing) {
     return i < values.size() ? values[values.size() - 1 - i] : missing;
   };
-  return {reinterpret_cast<void*>(address), static_cast<DType>(dtype),
-          from_end(shape, 2, 1),            from_end(shape, 1, 1),
-          from_end(shape, 0, 1),            from_end(strides, 2, 0),
-          from_end(strides, 1, 0),          from_end(strides, 0, 0)};
+  return {reinterpret_cast<void*>(address),
+          static_cast<DType>(dtype),
+          from_end(shape, 2, 1),
+          from_end(shape, 1, 1),
+          from_end(shape, 0, 1),
+          from_end(strides, 2, 0),
+          from_end(strides, 1, 0),
+          from_end(strides, 0, 0)};
 }
 
 // Every back end is bound with this signature. Python has made `device` torch's current one.

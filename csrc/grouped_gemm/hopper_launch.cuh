@@ -6,7 +6,6 @@
 #include "cutlass_extensions/mainloop/mainloop.cuh"
 #include "cutlass_extensions/mainloop/tma_loader.cuh"
 #include "cutlass_extensions/scheduler/scheduler.cuh"
-#include "grouped_gemm/hopper_plan.hpp"
 #include "grouped_gemm/persistent.hpp"
 #include "grouped_gemm/runtime.hpp"
 #include "grouped_gemm/tensor_map.hpp"
@@ -38,48 +37,42 @@ typename BiasEpilogue<Config>::Params epilogue_params(const Problem& problem) {
 }
 
 template <class Config>
-void launch(const Problem& problem, const Plan& plan) {
-  using K = Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>>,
-                   BiasEpilogue<Config>>;
-  const Extents extents{static_cast<int>(problem.groups()),
-                        static_cast<int>(problem.a.rows),
-                        static_cast<int>(problem.out.columns),
-                        static_cast<int>(problem.a.columns),
-                        plan.band,
+void launch(const Problem& problem) {
+  using K =
+      Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>>, BiasEpilogue<Config>>;
+  const Extents extents{static_cast<int>(problem.groups()), static_cast<int>(problem.a.rows),
+                        static_cast<int>(problem.out.columns), static_cast<int>(problem.a.columns),
                         problem.accumulate};
-  const GroupSizes sizes{problem.sizes.data, problem.sizes.dtype == DType::kInt64};
-  int* counter = plan.dynamic ? static_cast<int*>(problem.scratch) : nullptr;
   const Tiling<Config> tiling{extents};
-  const typename K::Params params{loader_params<Config>(problem), epilogue_params<Config>(problem), {tiling, sizes, counter, plan.lead}};
-  if (counter) {
-    check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
-          "zeroing the tile counter");
-  }
+  const GroupSizes sizes{problem.sizes.data, problem.sizes.dtype == DType::kInt64};
+  int* counter = static_cast<int*>(problem.scratch);
+  const typename K::Params params{
+      loader_params<Config>(problem), epilogue_params<Config>(problem), {tiling, sizes, counter}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
-  launch_persistent(kernel, &params, tiling.most_tiles(), problem, plan.pdl);
+
+  check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
+        "zeroing the tile counter");
+  launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 
-template <class Element, class Output, class Schedule>
-void launch_product(const Problem& problem, const Plan& plan) {
+template <class Element, class Output>
+void launch_product(const Problem& problem) {
   if (problem.trans_a) {
-    launch<KernelConfig<Element, Output, Product::kWeightGradient, Schedule>>(problem, plan);
+    launch<KernelConfig<Element, Output, Product::kWeightGradient>>(problem);
   } else if (problem.b.column_stride == 1) {
-    launch<KernelConfig<Element, Output, Product::kWeightsKN, Schedule>>(problem, plan);
+    launch<KernelConfig<Element, Output, Product::kWeightsKN>>(problem);
   } else {
-    launch<KernelConfig<Element, Output, Product::kWeightsNK, Schedule>>(problem, plan);
+    launch<KernelConfig<Element, Output, Product::kWeightsNK>>(problem);
   }
 }
 
 template <class Element>
 void launch_element(const Problem& problem) {
-  const Plan plan = choose_plan(problem);
   if (problem.out.dtype == DType::kFloat32) {
-    launch_product<Element, float, PingPong>(problem, plan);
-  } else if (plan.cooperative) {
-    launch_product<Element, Element, Cooperative>(problem, plan);
+    launch_product<Element, float>(problem);
   } else {
-    launch_product<Element, Element, PingPong>(problem, plan);
+    launch_product<Element, Element>(problem);
   }
 }
 

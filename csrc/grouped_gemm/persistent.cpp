@@ -26,21 +26,19 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
 }  // namespace
 
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
-                       const Problem& problem, bool pdl) {
+                       const Problem& problem) {
   if (most_tiles > 1 << 30) throw std::invalid_argument("the product has over 2^30 tiles");
 
-  cudaLaunchAttribute attributes[2];
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kernel.cluster_size, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = pdl;
+  cudaLaunchAttribute cluster;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {kernel.cluster_size, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(kernel.cluster_size);
   config.blockDim = dim3(kernel.threads);
   config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = static_cast<cudaStream_t>(problem.stream);
-  config.attrs = attributes;
-  config.numAttrs = 2;
+  config.attrs = &cluster;
+  config.numAttrs = 1;
 
   const long long resident = resident_clusters(kernel.function, config, problem.device);
   config.gridDim.x *= std::min(resident, most_tiles);

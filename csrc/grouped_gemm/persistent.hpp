@@ -6,11 +6,11 @@
 namespace grouped_gemm {
 
 struct PersistentKernel {
-  const void* function;  // of one parameter; waits for the previous kernel before it reads memory
+  const void* function;  // of one parameter
   unsigned cluster_size, threads, shared_bytes;
 };
 
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
-                       const Problem& problem, bool pdl);
+                       const Problem& problem);
 
 }  // namespace grouped_gemm

@@ -15,7 +15,8 @@ auto find_encoder() {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult found;
 #if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault, &found), kName);
+  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault, &found),
+        kName);
 #else
   check(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault, &found), kName);
 #endif

@@ -25,7 +25,9 @@ def main(argv: list[str] | None = None) -> None:
 def _run(args: argparse.Namespace) -> None:
     workloads = options.workloads(args)
     options.check_outputs(args)
-    console = Console(stderr=args.json == options.STDOUT, markup=False, emoji=False, highlight=False)
+    console = Console(
+        stderr=args.json == options.STDOUT, markup=False, emoji=False, highlight=False
+    )
     if gpu := torch.cuda.is_available():
         device, dtype, name = torch.device("cuda"), torch.bfloat16, torch.cuda.get_device_name()
         method = timing.QUICK if args.quick else timing.FULL
@@ -70,7 +72,9 @@ def _measure(workloads: list[Workload], settings: Settings, console: Console) ->
         for w in workloads:
             for result in gemm_suite.run(w, settings):
                 results.append(result)
-                progress.update(task, advance=1, description=f"{w.name} {result.case}", refresh=True)
+                progress.update(
+                    task, advance=1, description=f"{w.name} {result.case}", refresh=True
+                )
             mean = report.ratios(results[-gemm_suite.CASES_PER_WORKLOAD :])[OURS]
             shape = f"H={w.hidden} I={w.intermediate} E={w.experts} rows={w.rows}"
             console.print(f"{w.name} ({shape}): {mean:.3f} of dense")

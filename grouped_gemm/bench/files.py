@@ -38,9 +38,9 @@ def read_config(path: Path, wanted: list[str]) -> dict[str, int]:
     config = _parse_json(path, path.read_bytes())
     if not isinstance(config, dict):
         raise UsageError(f"{path} holds a {type(config).__name__}; expected a JSON object")
-    for key in _TEXT_MODELS:
-        if isinstance(config.get(key), dict):
-            config = config[key]
+    for section in _TEXT_MODELS:
+        if isinstance(config.get(section), dict):
+            config = config[section]
     if isinstance(config.get("ffn_config"), dict):
         config = config | config["ffn_config"]
 

@@ -5,6 +5,7 @@ import importlib.util
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from grouped_gemm.bench import files
 from grouped_gemm.bench.workloads import (
@@ -89,17 +90,17 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         given |= {"experts": len(sizes), "top_k": 1}
 
     missing = [key for key in _SHAPE if key not in given]
-    given_or_default = {"tokens": DEFAULT_TOKENS} | given
+    fields: dict[str, Any] = {"tokens": DEFAULT_TOKENS} | given
     if args.config:
         path = args.config / "config.json" if args.config.is_dir() else args.config
         name = path.absolute().parent.name if path.name == "config.json" else path.stem
-        chosen = [Workload(name, **files.read_config(path, missing), **given_or_default)]
+        chosen = [Workload(name, **fields | files.read_config(path, missing))]
     elif args.workload or len(missing) == len(_SHAPE):
         chosen = [replace(WORKLOADS[n], **given) for n in dict.fromkeys(args.workload or WORKLOADS)]
     elif missing:
         raise UsageError(f"the shape lacks {_flags(missing)}; give that, --workload or --config")
     else:
-        chosen = [Workload("custom", **given_or_default)]
+        chosen = [Workload("custom", **fields)]
     return [_checked(workload.with_sizes(sizes) if sizes else workload) for workload in chosen]
 
 

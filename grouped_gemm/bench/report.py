@@ -94,8 +94,14 @@ def plot(results: list[Result], title: str, path: Path) -> None:
         places = [row + (index - (len(names) - 1) / 2) * width for row in range(len(rows))]
         color = "#1668c7" if name == OURS else next(greys)
         bars = axes.bar(places, heights, width, label=name, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, label_type="edge", padding=-11, color="white"
-                       if name == OURS else "black")
+        axes.bar_label(
+            bars,
+            fmt="%.2f",
+            fontsize=7,
+            label_type="edge",
+            padding=-11,
+            color="white" if name == OURS else "black",
+        )
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="dense torch.bmm")
     axes.set_xticks(range(len(rows)), [label for label, _ in rows], fontsize=8, parse_math=False)
     axes.set_ylabel("speed / dense")

@@ -26,10 +26,10 @@ def forced(backend: str | None) -> str | None:
 
 
 def choose(problem: Problem, backend: str | None) -> str:
-    if name := forced(backend):
-        if reason := BACKENDS[name].refusal(problem):
-            raise ValueError(f"backend {name!r} cannot run this: {reason}")
-        return name
+    if backend := forced(backend):
+        if reason := BACKENDS[backend].refusal(problem):
+            raise ValueError(f"backend {backend!r} cannot run this: {reason}")
+        return backend
     if problem.a.is_cuda and not torch.version.hip:
         _extension.kernels()  # a missing build is an error, never a silent slow path
     reasons = []

@@ -22,7 +22,7 @@ def kernels() -> ModuleType:
     except ImportError as error:
         raise RuntimeError(
             f"grouped_gemm's GPU kernels are missing ({error}). Build them with `pip install .` in "
-            "its source tree, with GROUPED_GEMM_TARGET unset, or pass backend='torch' to do without."
+            "its source tree, with GROUPED_GEMM_TARGET unset, or pass backend='torch'."
         ) from error
 
 

@@ -59,7 +59,14 @@ def gmm(
     if bias is not None:
         bias = bias.to(dtype)
     return product(
-        a.to(dtype), b.to(dtype), batch_sizes, bias, bool(trans_a), backend, out_dtype or dtype, None
+        a.to(dtype),
+        b.to(dtype),
+        batch_sizes,
+        bias,
+        bool(trans_a),
+        backend,
+        out_dtype or dtype,
+        None,
     )
 
 

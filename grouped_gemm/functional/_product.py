@@ -1,6 +1,5 @@
 """The grouped product as torch custom ops, on checked arguments. See dispatch.Problem."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def _allocate(
     trans_a: bool,
     backend: str | None,
     dtype: torch.dtype,
-    order: Sequence[int] | None,
+    order: list[int] | None,
 ) -> Tensor:
     shape = (sizes.shape[0], a.shape[1], b.shape[1]) if trans_a else (a.shape[0], b.shape[2])
     if order is None:
@@ -41,7 +40,7 @@ def _product(
     trans_a: bool,
     backend: str | None,
     dtype: torch.dtype,
-    order: Sequence[int] | None,
+    order: list[int] | None,
 ) -> Tensor:
     out = _allocate(a, b, sizes, bias, trans_a, backend, dtype, order)
     dispatch.run(dispatch.Problem(a, b, sizes, bias, out, trans_a, False), backend)

@@ -7,7 +7,7 @@ from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
 
 
 class GroupedLinear(nn.Module):
-    """One nn.Linear per expert, on rows sorted by expert: `weight` [E, out, in], `bias` [E, out]."""
+    """One nn.Linear per expert, on sorted rows: `weight` [E, out, in], `bias` [E, out]."""
 
     def __init__(
         self,

@@ -20,7 +20,6 @@ class BiasEpilogue {
 
   __device__ BiasEpilogue(Storage& storage, int consumer) : store_(storage, consumer) {}
 
-  // tile.feature is the warpgroup's first.
   template <class Acc>
   __device__ __forceinline__ void finish(const Params& params, const Tile& tile, Acc& acc) {
     if constexpr (Config::kRagged == Ragged::kRows) {
@@ -28,8 +27,6 @@ class BiasEpilogue {
     }
     store_.store(params.store, tile, acc);
   }
-
-  __device__ void drain() const { store_.drain(); }
 
  private:
   template <class Acc>

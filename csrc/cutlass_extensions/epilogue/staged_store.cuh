@@ -16,14 +16,14 @@ namespace grouped_gemm {
 template <class Config>
 class StagedStore {
   using Output = typename Config::Output;
-  static constexpr int kBuffers = Config::kStagingBuffers;
+  static constexpr int kBuffers = 3;
   static constexpr int kBoxFeatures = kLineBytes / sizeof(Output);
   static constexpr int kBoxes = Config::kSlabs * kSlab / kBoxFeatures;
 
  public:
   // A buffer holds this many of the tile's columns, which are rows of the output.
-  static constexpr int kBoxRows = Config::kStagingRows * 2 / sizeof(Output);
-  static_assert(Config::kColumnUnit % kBoxRows == 0, "only a group's last box may overhang");
+  static constexpr int kBoxRows = 64 / sizeof(Output);
+  static_assert(Config::kWidthStep % kBoxRows == 0);
 
   struct Params {
     CUtensorMap map;
@@ -33,13 +33,11 @@ class StagedStore {
 
   using Buffer = char[kBoxes][kBoxRows * kLineBytes];
   struct alignas(1024) Storage {
-    Buffer buffers[Config::kSharedStaging ? 1 : Config::kConsumers][kBuffers];
+    Buffer buffers[kBuffers];  // the consumers take turns with them
   };
 
   __device__ StagedStore(Storage& storage, int consumer)
-      : buffers_(storage.buffers[Config::kSharedStaging ? 0 : consumer]),
-        consumer_(consumer),
-        turns_(consumer) {}
+      : buffers_(storage.buffers), consumer_(consumer), turns_(consumer) {}
 
   template <class Acc>
   __device__ __forceinline__ void store(const Params& params, const Tile& tile, const Acc& acc) {
@@ -48,8 +46,7 @@ class StagedStore {
     turns_.wait();
 #pragma unroll
     for (int column = 0; column < Acc::kWidth; column += kBoxRows) {
-      Buffer& buffer = buffers_[next_];
-      next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
+      Buffer& buffer = buffers_[column / kBoxRows % kBuffers];
       stage(buffer, acc, column);
       cute::tma_store_fence();
       // One barrier says both that this buffer is full and that the next is free.
@@ -57,14 +54,9 @@ class StagedStore {
       cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kStaging + consumer_);
       if (issues()) send(params, buffer, tile.feature, at.row + tile.column + column, at);
     }
-    if constexpr (Config::kSharedStaging) drain();
-    turns_.pass();
-  }
-
-  // Waits until TMA has read all buffers.
-  __device__ void drain() const {
     if (issues()) cute::tma_store_wait<0>();
     __syncwarp();
+    turns_.pass();
   }
 
  private:
@@ -82,7 +74,6 @@ class StagedStore {
     for (int slab = 0; slab < Acc::kSlabs; ++slab) {
 #pragma unroll
       for (int line = 0; line < kBoxRows; line += kRun) {
-        if (column + line >= Acc::kWidth) continue;
         const float* values = &acc.values[slab][(column + line) / 2];
         if constexpr (sizeof(Output) == 2) {
           stage_halves(buffer[slab] + line * kLineBytes, values);
@@ -134,8 +125,7 @@ class StagedStore {
 
   Buffer* buffers_;
   int consumer_;
-  int next_ = 0;
-  Turns<kEpilogueTurn, Config::kSharedStaging> turns_;
+  Turns<kEpilogueTurn> turns_;
 };
 
 }  // namespace grouped_gemm

@@ -5,37 +5,15 @@
 
 namespace grouped_gemm {
 
-inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // the span of the shared-memory swizzle
 inline constexpr int kSlab = 64;        // wgmma's M, and the 16-bit elements in a line
 inline constexpr int kSlabBytes = kSlab * kLineBytes;
+inline constexpr int kConsumers = 2;  // warpgroups
 
-// The first of a pair of named barriers, one for each consumer warpgroup.
+// The first of a pair of named barriers, one for each consumer.
 enum NamedBarriers { kMmaTurn = 0, kEpilogueTurn = 2, kStaging = 4 };
-
-// Each warpgroup has tiles of its own, and one's epilogue hides under the other's MMAs.
-struct PingPong {
-  static constexpr bool kPingPong = true;
-  static constexpr int kMaxWidth = 192;  // 208 spills
-  static constexpr int kStages = 5;
-  static constexpr int kStagingBuffers = 3;
-  static constexpr int kStagingRows = 32;
-  static constexpr bool kSharedStaging = true;
-  static constexpr int kRowStep = 16;
-  static constexpr bool kEarlyPass = true;
-};
-
-// The warpgroups share one wider tile, which loads less for each FLOP but exposes the epilogue.
-struct Cooperative {
-  static constexpr bool kPingPong = false;
-  static constexpr int kMaxWidth = 256;
-  static constexpr int kStages = 4;
-  static constexpr int kStagingBuffers = 4;
-  static constexpr int kStagingRows = 32;
-  static constexpr bool kSharedStaging = false;
-  static constexpr int kRowStep = 16;
-  static constexpr bool kEarlyPass = true;
-};
 
 enum class Product {
   kWeightsNK,       // ragged rows, times weights whose depth is contiguous
@@ -43,8 +21,8 @@ enum class Product {
   kWeightGradient,  // ragged depth
 };
 
-template <class Element_, class Output_, Product product, class Schedule>
-struct KernelConfig : Schedule {
+template <class Element_, class Output_, Product product>
+struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
   static_assert(sizeof(Element) * kSlab == kLineBytes);
@@ -53,19 +31,19 @@ struct KernelConfig : Schedule {
       product == Product::kWeightGradient ? Ragged::kDepth : Ragged::kRows;
   static constexpr bool kDepthMajorFeatures = product == Product::kWeightsNK;
 
+  // A block's tile, which one consumer warpgroup holds.
+  static constexpr int kSlabs = 2;
+  static constexpr int kBlockFeatures = kSlabs * kSlab;
+  static constexpr int kMaxWidth = 192;  // 208 spills
+  // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
+  static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
+
   static constexpr int kClusterSize = 2;
-  static constexpr int kBlockFeatures = 128;
   static constexpr int kClusterFeatures = kClusterSize * kBlockFeatures;
+  static constexpr int kBand = 8;  // column tiles that are walked together, to keep them in L2
+
   static constexpr int kStageDepth = kSlab;
-
-  // A ragged depth loads its columns in whole slabs.
-  static constexpr int kColumnUnit = kRagged == Ragged::kRows ? 32 : kSlab;
-  static constexpr int kWidthStep = kRagged == Ragged::kRows ? Schedule::kRowStep : kSlab;
-
-  static constexpr int kConsumers = 2;
-  static constexpr int kConsumersPerTile = Schedule::kPingPong ? 1 : kConsumers;
-  static constexpr int kWarpsPerTile = 4 * kConsumersPerTile;
-  static constexpr int kSlabs = kBlockFeatures / kSlab / kConsumersPerTile;  // per warpgroup
+  static constexpr int kStages = 5;
 };
 
 }  // namespace grouped_gemm

@@ -1,5 +1,6 @@
 // The persistent grouped GEMM for sm_90a. A block has three warpgroups: in the first, one warp
-// loads and one schedules; the other two, the consumers, multiply and run the epilogue.
+// loads and one schedules; the other two, the consumers, take alternate tiles, so that one's
+// epilogue hides under the other's MMAs.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -11,7 +12,7 @@ namespace grouped_gemm {
 
 template <class Config, class Scheduler, class Mainloop, class Epilogue>
 struct Kernel {
-  static constexpr int kThreads = (1 + Config::kConsumers) * kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kClusterSize = Config::kClusterSize;
   using Pipe = typename Mainloop::Pipe;
 
@@ -39,10 +40,6 @@ struct Kernel {
     __syncwarp();
     cute::cluster_sync();
 
-    // Up to here the kernel may overlap the one before it in the stream.
-    cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion();
-
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -67,8 +64,7 @@ struct Kernel {
       if (tile.width == 0) return;
       if (cute::elect_one_sync()) {
         Mainloop::load(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
-                       params.scheduler.lead,
-                       [&] { Scheduler::want_next(params.scheduler, storage.scheduler); });
+                       Scheduler::kLead, [&] { Scheduler::want_next(storage.scheduler); });
       }
       __syncwarp();
     }
@@ -78,23 +74,20 @@ struct Kernel {
                                                  int consumer) {
     Epilogue epilogue(storage.epilogue, consumer);
     // Taking turns also keeps a warpgroup from waiting on a stage a whole phase too early.
-    const Turns<kMmaTurn, Config::kPingPong> turns(consumer);
-    const int first_slab = Config::kPingPong ? 0 : consumer * Config::kSlabs;
+    const Turns<kMmaTurn> turns(consumer);
 
-    for (unsigned serial = Config::kPingPong ? consumer : 0;; serial += Scheduler::kTurns) {
-      Tile tile = Scheduler::take(storage.scheduler, serial);
-      if (tile.width == 0) break;
-      tile.feature += first_slab * kSlab;
+    for (unsigned serial = consumer;; serial += kConsumers) {
+      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      if (tile.width == 0) return;
       with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs, decltype(width)::value> acc;
         turns.wait();
-        Mainloop::multiply(Pipe(storage.stages, storage.barriers, tile.step), tile.depth,
-                           first_slab, acc, [&] { turns.pass(); });
+        Mainloop::multiply(Pipe(storage.stages, storage.barriers, tile.step), tile.depth, acc,
+                           [&] { turns.pass(); });
         epilogue.finish(params.epilogue, tile, acc);
       });
     }
-    epilogue.drain();
   }
 
   // Calls f with `width` as a compile-time constant.

@@ -7,7 +7,7 @@
 
 namespace grouped_gemm {
 
-template <int FirstBarrier, bool Enabled>
+template <int FirstBarrier>
 class Turns {
  public:
   __device__ explicit Turns(int consumer) : consumer_(consumer) {
@@ -15,17 +15,15 @@ class Turns {
   }
 
   __device__ void wait() const {
-    if constexpr (Enabled) cutlass::arch::NamedBarrier::sync(kThreads, FirstBarrier + consumer_);
+    cutlass::arch::NamedBarrier::sync(kThreads, FirstBarrier + consumer_);
   }
 
   __device__ void pass() const {
-    if constexpr (Enabled) {
-      cutlass::arch::NamedBarrier::arrive(kThreads, FirstBarrier + 1 - consumer_);
-    }
+    cutlass::arch::NamedBarrier::arrive(kThreads, FirstBarrier + 1 - consumer_);
   }
 
  private:
-  static constexpr int kThreads = 2 * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumers * kWarpgroupThreads;
   int consumer_;
 };
 

@@ -28,11 +28,10 @@ struct Mainloop {
     }
   }
 
-  // Sets `acc`, which starts at the block's slab `first_slab`, to the product. Calls nearly_done()
-  // once, when the last stage has arrived.
+  // Sets `acc` to the product. Calls nearly_done() once, when the last stage has arrived.
   template <class Acc, class F>
-  __device__ __forceinline__ static void multiply(Pipe pipeline, int depth, int first_slab,
-                                                  Acc& acc, F nearly_done) {
+  __device__ __forceinline__ static void multiply(Pipe pipeline, int depth, Acc& acc,
+                                                  F nearly_done) {
     // Letting the first MMA overwrite an undefined accumulator instead makes ptxas spill it.
     acc.for_each([](float& value, int, int) { value = 0; });
     acc.fence();
@@ -46,7 +45,7 @@ struct Mainloop {
     int held = -1;  // the stage that the MMAs in flight are reading
     auto begin = [&](bool last) {
       pipeline.wait();
-      if (Config::kEarlyPass && last) nearly_done();
+      if (last) nearly_done();
     };
     auto commit = [&] {
       cute::warpgroup_commit_batch();
@@ -61,7 +60,7 @@ struct Mainloop {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        mma(pipeline.stage(), slice, first_slab, acc);
+        mma(pipeline.stage(), slice, acc);
       }
       commit();
       pipeline.advance();
@@ -70,10 +69,10 @@ struct Mainloop {
     for (int slice = 0; slice < short_end; ++slice) {
       if (slice == 0) begin(true);
       cute::warpgroup_arrive();
-      mma(pipeline.stage(), slice, first_slab, acc);
+      mma(pipeline.stage(), slice, acc);
       commit();
     }
-    if (!Config::kEarlyPass || steps == 0) nearly_done();
+    if (steps == 0) nearly_done();
     cute::warpgroup_wait<0>();
     acc.fence();
     if (held >= 0) pipeline.release(held);
@@ -101,15 +100,15 @@ struct Mainloop {
 
   template <class Acc>
   __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slice,
-                                             int first_slab, Acc& acc) {
+                                             Acc& acc) {
     using Element = typename Config::Element;
     using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Acc::kWidth>, cute::Int<kMmaDepth>>;
-    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, kFeatureMajor,
-                                                   kColumnMajor>());
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape,
+                                                         kFeatureMajor, kColumnMajor>());
     static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
 #pragma unroll
     for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-      fma<Op>(describe<kFeatureMajor>(stage.features, first_slab + slab, slice),
+      fma<Op>(describe<kFeatureMajor>(stage.features, slab, slice),
               describe<kColumnMajor>(stage.columns, 0, slice), acc.values[slab],
               std::make_index_sequence<Acc::kValues>{});
     }

@@ -28,7 +28,7 @@ class Pipeline {
     for (int i = 0; i < Config::kStages; ++i) {
       Barrier::init(&barriers.full[i], 1);
       // A loader writes to every block of the cluster, so it waits for the readers in all of them.
-      Barrier::init(&barriers.empty[i], Config::kClusterSize * Config::kWarpsPerTile);
+      Barrier::init(&barriers.empty[i], Config::kClusterSize * kWarpgroupWarps);
     }
   }
 

@@ -31,7 +31,8 @@ struct TmaLoader {
     CUtensorMap columns[kColumnMaps];
   };
 
-  // Fills the pipeline's current stage with the tile's operands from depth `k`. One thread calls it.
+  // Fills the pipeline's current stage with the tile's operands from depth `k`. One thread calls
+  // it.
   __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
                               const Tile& tile, int k) {
     uint64_t* barrier = pipeline.acquire((Config::kBlockFeatures + tile.width) * kLineBytes);

@@ -5,6 +5,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "cutlass_extensions/kernel/config.hpp"
 #include "cutlass_extensions/scheduler/cursor.hpp"
 #include "cutlass_extensions/scheduler/warp_lanes.cuh"
 
@@ -14,21 +15,19 @@ template <class Config>
 struct Scheduler {
   static constexpr int kSlots = 4;
   static constexpr int kWords = sizeof(Tile) / sizeof(int);
-  // Warpgroups that take turns read alternate slots.
-  static constexpr int kTurns = Config::kPingPong ? Config::kConsumers : 1;
-  static_assert(kSlots % kTurns == 0);
+  static_assert(kSlots % kConsumers == 0, "the consumers read alternate slots");
+  // The next tile is claimed this many stages before the loader needs it: soon enough to hide the
+  // atomic, and late enough for neighbouring tiles to start together.
+  static constexpr int kLead = 8;
   using Barrier = cutlass::arch::ClusterBarrier;
   using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 
   struct Params {
     Tiling<Config> tiling;
     GroupSizes sizes;
-    // Zeroed before the launch. Null deals the tiles round robin, which needs no memset, but lets
-    // clusters drift apart over long tiles until they no longer share operands in L2.
+    // Zeroed before the launch. With tiles dealt round robin instead, clusters drift apart until
+    // they no longer share operands in L2.
     int* counter;
-    // The next tile is claimed this many stages before the loader needs it: soon enough to hide
-    // the atomic, and late enough for neighbouring tiles to start together.
-    int lead;
   };
 
   struct Storage {
@@ -39,7 +38,7 @@ struct Scheduler {
   };
 
   __device__ static void init(Storage& storage) {
-    constexpr int kReaderWarps = 1 + Config::kWarpsPerTile;
+    constexpr int kReaderWarps = 1 + kWarpgroupWarps;
     for (int slot = 0; slot < kSlots; ++slot) {
       Barrier::init(&storage.full[slot], 1);
       Barrier::init(&storage.empty[slot], Config::kClusterSize * kReaderWarps);
@@ -56,25 +55,22 @@ struct Scheduler {
     for (unsigned serial = 0;; ++serial) {
       Tile tile = cursor.seek(index);
       if (tile.width == 0) {
-        for (int turn = 0; turn < kTurns; ++turn) post(storage, serial + turn, tile);
+        for (int turn = 0; turn < kConsumers; ++turn) post(storage, serial + turn, tile);
         return;
       }
       tile.step = step;
       step = (step + divide_up(tile.depth, Config::kStageDepth)) % (2 * Config::kStages);
       post(storage, serial, tile);
 
-      if (params.counter) {
-        Barrier::wait(&storage.wanted, serial % 2);
-        if (WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
-        index = WarpLanes::broadcast(index, 0);
-      }
-      index += clusters;
+      Barrier::wait(&storage.wanted, serial % 2);
+      if (WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
+      index = clusters + WarpLanes::broadcast(index, 0);
     }
   }
 
   // Called by one loading thread per block, once for each tile.
-  __device__ static void want_next(const Params& params, Storage& storage) {
-    if (params.counter && cute::block_rank_in_cluster() == 0) Barrier::arrive(&storage.wanted);
+  __device__ static void want_next(Storage& storage) {
+    if (cute::block_rank_in_cluster() == 0) Barrier::arrive(&storage.wanted);
   }
 
   // The cluster's tile number `serial`, as this block's part of it. Called by whole warps.

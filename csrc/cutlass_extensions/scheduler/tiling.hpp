@@ -35,19 +35,16 @@ struct Extents {
   int rows;      // of the ragged operands, unused rows included
   int features;  // of the output
   int shared;    // what all groups have in common: the depth (kRows) or the columns (kDepth)
-  int band;      // the most column tiles that are walked together, which keeps them in L2
   bool skip_zero_tiles;  // they change nothing when the output accumulates
 };
 
 GG_HOST_DEVICE constexpr int divide_up(int x, int y) { return (x + y - 1) / y; }
 GG_HOST_DEVICE constexpr int lesser(int x, int y) { return x < y ? x : y; }
 
-// Shape gives kRagged, kClusterFeatures, kMaxWidth, kColumnUnit (tiles start at its multiples) and
-// kWidthStep (a group's last tile is rounded up to its multiples).
+// Shape gives kRagged, kClusterFeatures, kMaxWidth, kWidthStep and kBand: see KernelConfig.
 template <class Shape>
 struct Tiling : Extents {
-  static_assert(Shape::kMaxWidth % Shape::kColumnUnit == 0);
-  static_assert(Shape::kColumnUnit % Shape::kWidthStep == 0);
+  static_assert(Shape::kMaxWidth % Shape::kWidthStep == 0);
   static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
 
   // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
@@ -60,9 +57,8 @@ struct Tiling : Extents {
 
   // No choice of sizes gives more tiles than this.
   long long most_tiles() const {
-    long long column_tiles = kRaggedRows
-                                 ? rows / Shape::kMaxWidth + lesser(rows, tiled_groups())
-                                 : 1LL * groups * divide_up(shared, Shape::kMaxWidth);
+    long long column_tiles = kRaggedRows ? rows / Shape::kMaxWidth + lesser(rows, tiled_groups())
+                                         : 1LL * groups * divide_up(shared, Shape::kMaxWidth);
     return column_tiles * feature_tiles();
   }
 
@@ -70,7 +66,7 @@ struct Tiling : Extents {
   GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
     // Bands of about equal height. Every other one runs backwards, from the features still in L2.
     int column_tiles = divide_up(columns(size), Shape::kMaxWidth);
-    int full_height = divide_up(column_tiles, divide_up(column_tiles, band));
+    int full_height = divide_up(column_tiles, divide_up(column_tiles, Shape::kBand));
     int band_index = index / (full_height * feature_tiles());
     int in_band = index - band_index * full_height * feature_tiles();
     int height = lesser(full_height, column_tiles - band_index * full_height);
@@ -79,12 +75,11 @@ struct Tiling : Extents {
     if (band_index % 2) feature_tile = feature_tiles() - 1 - feature_tile;
 
     // The columns are shared evenly among the fewest tiles.
-    int units = divide_up(columns(size), Shape::kColumnUnit);
+    int units = divide_up(columns(size), Shape::kWidthStep);
     int each = units / column_tiles;
     int extra = units - each * column_tiles;
-    int column = (column_tile * each + lesser(column_tile, extra)) * Shape::kColumnUnit;
-    int rest = divide_up(columns(size) - column, Shape::kWidthStep) * Shape::kWidthStep;
-    int width = lesser((each + (column_tile < extra)) * Shape::kColumnUnit, rest);
+    int column = (column_tile * each + lesser(column_tile, extra)) * Shape::kWidthStep;
+    int width = (each + (column_tile < extra)) * Shape::kWidthStep;
 
     int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
     return {group, start, size, feature_tile * Shape::kClusterFeatures, column, width, depth, 0};

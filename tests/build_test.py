@@ -1,0 +1,66 @@
+"""The build's own logic, and what it produced."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from build_support import architectures, strict_nvcc, toolchain
+from support import python
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (None, [(80, True), (90, False)]),
+        (" ", [(80, True), (90, False)]),
+        ("9.0a", [(90, False)]),
+        ("12.0+PTX 8.6;8.6+PTX", [(86, True), (120, True)]),
+        ("Ampere;Hopper+PTX", [(80, False), (86, True), (90, True)]),
+    ],
+)
+def test_architecture_lists(text, expected):
+    assert architectures.parse(text) == expected
+
+
+def test_a_bad_architecture_is_named():
+    with pytest.raises(SystemExit, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
+        architectures.parse("8.0;sm_90")
+
+
+@pytest.mark.parametrize(
+    ("log", "status"),
+    [
+        ("0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", 0),
+        ("8 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads", 1),
+        ("ptxas info    : (C7510) Potential Performance Loss", 1),
+    ],
+)
+def test_a_slow_kernel_fails_the_build(log, status):
+    assert strict_nvcc.main([sys.executable, "-c", f"print({log!r})"]) == status
+
+
+def test_kernels_are_left_out_only_when_asked(monkeypatch):
+    monkeypatch.setenv("GROUPED_GEMM_TARGET", "cpu")
+    assert toolchain.target() == "cpu"
+    monkeypatch.setenv("GROUPED_GEMM_TARGET", "gpu")
+    with pytest.raises(SystemExit, match="GROUPED_GEMM_TARGET is 'gpu'"):
+        toolchain.target()
+
+
+def test_the_compiler_comes_from_wheels_only_without_a_toolkit(monkeypatch):
+    for found, wheels in ((None, True), ("nvcc", False)):
+        monkeypatch.setattr(toolchain, "system_nvcc", lambda found=found: found)
+        assert any("nvcc" in pin for pin in toolchain.requirements()) == wheels
+
+
+def test_the_module_needs_no_torch_and_no_cuda_library():
+    spec = importlib.util.find_spec("_grouped_gemm_kernels")
+    if spec is None:
+        pytest.skip("built without kernels")
+    run = python("-c", "import sys, _grouped_gemm_kernels; print('torch' in sys.modules)")
+    assert run.stdout == "False\n", run.stderr
+    linked = subprocess.run(["ldd", spec.origin], capture_output=True, text=True, check=True).stdout
+    libraries = [line.split()[0] for line in linked.splitlines()]
+    assert not [name for name in libraries if name.startswith(("libcu", "libtorch", "libc10"))]
