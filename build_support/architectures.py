@@ -17,6 +17,13 @@ class Architecture(NamedTuple):
     sm: int
     ptx: bool
 
+    def __str__(self) -> str:
+        return f"{self.sm // 10}.{self.sm % 10}{'+PTX' * self.ptx}"
+
+    def flag(self) -> str:
+        code = f"[sm_{self.sm},compute_{self.sm}]" if self.ptx else f"sm_{self.sm}"
+        return f"-gencode=arch=compute_{self.sm},code={code}"
+
 
 def parse(text: str | None) -> list[Architecture]:
     """The architectures in torch's notation, such as "8.0 8.6+PTX;9.0a", in rising order."""

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 CUTLASS_CHECKOUT = ROOT / "third_party" / "cutlass" / "include"
@@ -16,9 +17,13 @@ OLDEST_TOOLKIT = (12, 4)
 
 def target() -> str:
     """The platform to build for. Kernels are left out only on request, or on macOS."""
-    name = os.environ.get("GROUPED_GEMM_TARGET") or ("cpu" if sys.platform == "darwin" else "cuda")
-    if name not in ("cuda", "cpu"):
-        raise SystemExit(f"GROUPED_GEMM_TARGET is {name!r}; expected cuda or cpu")
+    name = os.environ.get("GROUPED_GEMM_TARGET")
+    if not name and sys.platform == "darwin":
+        name = "cpu"
+    elif not name:
+        name = "rocm" if rocm_home() and not system_nvcc() else "cuda"
+    if name not in ("cuda", "rocm", "cpu"):
+        raise SystemExit(f"GROUPED_GEMM_TARGET is {name!r}; expected cuda, rocm or cpu")
     if name != "cpu" and sys.platform != "linux":
         raise SystemExit(
             f"The kernels build on Linux (WSL too), not on {sys.platform}. "
@@ -30,9 +35,40 @@ def target() -> str:
 def requirements() -> list[str]:
     """The wheels that this machine's build needs."""
     needed = ["ninja", *_pins("headers.txt")]
-    if CUTLASS_CHECKOUT.is_dir():
+    if target() == "rocm" or CUTLASS_CHECKOUT.is_dir():
         needed = [pin for pin in needed if not pin.startswith("nvidia-cutlass")]
+    if target() == "rocm":
+        return needed
+    if wheel := cublas_wheel():
+        needed.append(wheel.name + wheel.pin)
     return needed if system_nvcc() else needed + _pins("toolkit.txt")
+
+
+def rocm_home() -> Path | None:
+    hipconfig = shutil.which("hipconfig")
+    found = hipconfig and Path(hipconfig).resolve().parent.parent
+    for home in (os.environ.get("ROCM_PATH"), os.environ.get("ROCM_HOME"), found, "/opt/rocm"):
+        if home and Path(home, "include/hip/hip_runtime_api.h").is_file():
+            return Path(home)
+    return None
+
+
+class Wheel(NamedTuple):
+    name: str
+    pin: str
+    include: str
+
+
+def cublas_wheel() -> Wheel | None:
+    """Where cublasLt.h comes from, unless the system's toolkit has it."""
+    if nvcc := system_nvcc():
+        command: list[str | Path] = [nvcc, "-E", "-x", "c++", "-include", "cublasLt.h", os.devnull]
+        if subprocess.run(command, capture_output=True).returncode == 0:
+            return None
+        major, minor, _ = nvcc_version(nvcc)
+        if major == 12:
+            return Wheel("nvidia-cublas-cu12", f"==12.{minor}.*", "nvidia/cublas/include")
+    return Wheel("nvidia-cublas", "==13.0.*", "nvidia/cu13/include")
 
 
 @functools.cache

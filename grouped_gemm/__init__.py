@@ -1,7 +1,7 @@
 """Mixture-of-experts matrix products for PyTorch, at the speed of one dense GEMM."""
 
-from grouped_gemm import nn
+from grouped_gemm import backend, nn, ops
 from grouped_gemm.functional import Activation, gmm, mlp, moe
 
 __version__ = "0.1.0"
-__all__ = ["Activation", "gmm", "mlp", "moe", "nn"]
+__all__ = ["Activation", "backend", "gmm", "mlp", "moe", "nn", "ops"]

@@ -49,7 +49,19 @@ def test_kernels_are_left_out_only_when_asked(monkeypatch):
         toolchain.target()
 
 
+@pytest.mark.parametrize(("nvcc", "expected"), [(None, "rocm"), ("nvcc", "cuda")])
+def test_rocm_is_picked_where_there_is_no_cuda_toolkit(monkeypatch, tmp_path, nvcc, expected):
+    (tmp_path / "include/hip").mkdir(parents=True)
+    (tmp_path / "include/hip/hip_runtime_api.h").touch()
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.delenv("GROUPED_GEMM_TARGET", raising=False)
+    monkeypatch.setattr(toolchain, "system_nvcc", lambda: nvcc)
+    assert toolchain.target() == expected
+
+
 def test_the_compiler_comes_from_wheels_only_without_a_toolkit(monkeypatch):
+    monkeypatch.setenv("GROUPED_GEMM_TARGET", "cuda")
+    monkeypatch.setattr(toolchain, "cublas_wheel", lambda: None)
     for found, wheels in ((None, True), ("nvcc", False)):
         monkeypatch.setattr(toolchain, "system_nvcc", lambda found=found: found)
         assert any("nvcc" in pin for pin in toolchain.requirements()) == wheels

@@ -1,4 +1,5 @@
 import ctypes
+import re
 import subprocess
 
 import hypothesis
@@ -23,6 +24,19 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips what a forced back end refuses because the library under it lacks the feature."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if re.search(
+            "cannot run this: (torch's op|hipBLASLt has no|it takes bfloat16)", str(error)
+        ):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -2,16 +2,13 @@
 
 import os
 import re
-import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from grouped_gemm import Activation, dispatch, gmm, mlp, moe, nn
-from grouped_gemm.dispatch import _extension
-from support import BF16, FP32, FP64, each_backend, each_kernel, operands, python
+from grouped_gemm import Activation, gmm, mlp, moe, nn
+from support import BF16, FP64, KERNELS_HERE, each_backend, operands, python
 
 zeros = torch.zeros
 
@@ -50,7 +47,7 @@ def refused(function, good, change, error, message):
         ({"out": zeros(6, 5), "a": zeros(6, 4).requires_grad_()}, ValueError, "a requires grad"),
         ({"accumulate": True}, ValueError, "accumulate is True, but out is None"),
         ({"backend": "fast"}, ValueError, "backend is 'fast'; expected one of hopper"),
-        ({"backend": "hopper"}, ValueError, "it needs an NVIDIA GPU, and the inputs are on cpu"),
+        ({"backend": "hopper"}, ValueError, "it needs an NVIDIA GPU, and the device is cpu"),
     ],
 )
 def test_gmm_refuses(change, error, message):
@@ -136,8 +133,8 @@ def test_bad_sizes_are_named_and_leave_out_alone(target, sizes, message, blockin
     assert (out == 1).all()
 
 
-@each_kernel
-def test_bad_values_on_the_gpu_stop_the_kernel(target):
+@pytest.mark.gpu
+def test_bad_values_on_the_gpu_stop_the_kernel():
     """Each in a process of its own, since a stopped kernel ends the CUDA context."""
     script = """
 import torch, grouped_gemm
@@ -151,13 +148,21 @@ except RuntimeError as error:
 else:
     print("ran")
 """
-    sizes = [[2, 4]] + [bad for bad, _ in BAD_SIZES]
-    calls = [f"grouped_gemm.gmm(a, b, torch.tensor({values}))" for values in sizes]
-    calls.append("grouped_gemm.moe(a, torch.full((6, 1), 3), a[:, :1], b, b, activation='relu')")
-    env = os.environ | {"GROUPED_GEMM_BACKEND": target.backend, "CUDA_LAUNCH_BLOCKING": "0"}
-    with ThreadPoolExecutor(len(calls)) as pool:
-        runs = pool.map(lambda c: python("-c", script.format(call=c), env=env, timeout=90), calls)
-    assert [run.stdout.strip() for run in runs] == ["ran"] + ["stopped"] * 4
+    expected = {"grouped_gemm.gmm(a, b, torch.tensor([2, 4]))": "ran"}
+    for backend in KERNELS_HERE:
+        for values, _ in BAD_SIZES:
+            expected[f"grouped_gemm.gmm(a, b, torch.tensor({values}), backend={backend!r})"] = (
+                "stopped"
+            )
+    expected["grouped_gemm.moe(a, torch.full((6, 1), 3), a[:, :1], b, b, activation='relu')"] = (
+        "stopped"
+    )
+    env = os.environ | {"CUDA_LAUNCH_BLOCKING": "0"}
+    with ThreadPoolExecutor() as pool:
+        runs = pool.map(
+            lambda c: python("-c", script.format(call=c), env=env, timeout=90), expected
+        )
+    assert dict(zip(expected, (run.stdout.strip() for run in runs), strict=True)) == expected
 
 
 def test_the_environment_forces_a_backend_unless_the_argument_does(monkeypatch):
@@ -167,26 +172,3 @@ def test_the_environment_forces_a_backend_unless_the_argument_does(monkeypatch):
     assert gmm(**good, backend="torch").shape == (6, 5)
     monkeypatch.setenv("GROUPED_GEMM_BACKEND", "fast")
     refused(gmm, good, {}, ValueError, "GROUPED_GEMM_BACKEND is 'fast'")
-
-
-@pytest.mark.gpu
-def test_falling_to_a_loop_warns_once_with_the_cause():
-    dispatch._warn_of_synchronisation.cache_clear()
-    a, b = zeros(6, 4, device="cuda", dtype=FP32), zeros(2, 4, 5, device="cuda", dtype=FP32)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        gmm(a, b, torch.tensor([2, 4]))
-        assert not caught
-        for _ in range(2):
-            gmm(a, b, torch.tensor([2, 4], device="cuda"))
-    assert len(caught) == 1
-    assert "per-expert loop" in str(caught[0].message)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(bool(torch.version.hip), reason="an AMD GPU defaults to torch")
-def test_missing_kernels_are_an_error_with_the_cure(monkeypatch):
-    monkeypatch.setitem(sys.modules, "_grouped_gemm_kernels", None)
-    _extension.kernels.cache_clear()
-    with pytest.raises(RuntimeError, match=r"kernels are missing.*pip install"):
-        gmm(zeros(6, 4).cuda(), zeros(2, 4, 5).cuda(), torch.tensor([2, 4]))

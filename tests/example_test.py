@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from support import ROOT, each_kernel, python
+from support import ROOT, on_hopper, python
 
 
 def train(*arguments):
@@ -33,7 +33,7 @@ def test_names_a_text_that_is_too_short(tmp_path):
     assert "the text has 3 bytes" in train("--text", tmp_path / "short.txt").stderr
 
 
-@each_kernel
+@on_hopper
 def test_gives_the_same_falling_curve_as_the_torch_backend(target, tmp_path):
     with ThreadPoolExecutor() as pool:
         names = [target.backend, "torch"]

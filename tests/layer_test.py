@@ -60,17 +60,17 @@ def weights(target, ratio=2, experts=(E,), hidden=H, intermediate=INTERMEDIATE):
     return [
         target.randn(*experts, ratio * intermediate, hidden, scale=max(hidden, 1) ** -0.5),
         target.randn(*experts, hidden, intermediate, scale=max(intermediate, 1) ** -0.5),
-        target.randn(*experts, ratio * intermediate),
-        target.randn(*experts, hidden),
+        *target.biases(*experts, ratio * intermediate),
+        *target.biases(*experts, hidden),
     ]
 
 
-def keywords(target, up, down, up_bias, down_bias):
+def keywords(target, up, down, up_bias=None, down_bias=None):
     named = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
     return named | {"backend": target.backend}
 
 
-def reference_mlp(x, up, down, up_bias, down_bias, activation=swiglu):
+def reference_mlp(x, up, down, up_bias=None, down_bias=None, activation=swiglu):
     return F.linear(activation(F.linear(x, up, up_bias)), down, down_bias)
 
 
@@ -99,7 +99,7 @@ def test_mlp(target, activation, meaning, ratio):
         options = keywords(target, *rest) | {"activation": activation, "row_weights": row_weights}
         return mlp(x, batch_sizes=target.sizes(SIZES), **options)
 
-    def reference(x, row_weights, up, down, up_bias, down_bias):
+    def reference(x, row_weights, up, down, up_bias=None, down_bias=None):
         hidden = meaning(reference_gmm(x, up, SIZES, "trans_b", up_bias))
         return reference_gmm(hidden, down, SIZES, "trans_b", down_bias) * row_weights[:, None]
 

@@ -33,29 +33,29 @@ SIZES = [7, 0, 30]
 @pytest.mark.parametrize("trans_a", [False, True])
 def test_opcheck(target, trans_a):
     a, b = operands(target, "trans_a" if trans_a else "plain", SIZES, 16, 24)
-    bias = None if trans_a else target.randn(3, 24)
+    bias = None if trans_a or target.backend == "grouped_mm" else target.randn(3, 24)
     shared = (a, b, target.sizes(SIZES), bias, trans_a, target.backend)
-    out = product(*shared, FP32, None)
+    out = product(*shared, target.dtype, None)
     torch.library.opcheck(product_into, (*shared, out, True))
-    for x in (a, b) if trans_a else (a, b, bias):
+    for x in (a, b) if bias is None else (a, b, bias):
         x.requires_grad_()
     torch.library.opcheck(product, (*shared, target.dtype, [0, 2, 1] if trans_a else None))
 
 
 @each_backend
 def test_compiles_once_for_any_sizes(target):
-    def function(a, b, bias, sizes):
+    def function(sizes, a, b, bias=None):
         y = gmm(a, b, sizes, trans_b=True, bias=bias, backend=target.backend)
         return gmm(a, y, sizes, trans_a=True, backend=target.backend)
 
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, (sizes, k, n) in enumerate([(SIZES, 16, 24), ([3, 50, 0, 9], 40, 8)]):
-        inputs = [*operands(target, "trans_b", sizes, k, n), target.randn(len(sizes), n)]
+        inputs = [*operands(target, "trans_b", sizes, k, n), *target.biases(len(sizes), n)]
         on_device = target.sizes(sizes)
         with torch._dynamo.config.patch(error_on_recompile=index > 0):
-            actual, grad = with_gradients(lambda *x, s=on_device: compiled(*x, s), inputs)
-        expected, _ = with_gradients(lambda *x, s=on_device: function(*x, s), inputs, grad)
+            actual, grad = with_gradients(lambda *x, s=on_device: compiled(s, *x), inputs)
+        expected, _ = with_gradients(lambda *x, s=on_device: function(s, *x), inputs, grad)
         assert_same(actual, expected)
 
 
@@ -65,7 +65,7 @@ def test_inductor_accumulates_into_out(target):
         gmm(a, b, sizes, trans_a=True, out=out, accumulate=True, backend=target.backend)
 
     arguments = (*operands(target, "trans_a", SIZES, 16, 24), target.sizes(SIZES))
-    actual = target.randn(3, 16, 24).float()
+    actual = target.randn(3, 16, 24)
     expected = actual.clone()
     torch.compiler.reset()
     torch.compile(function, fullgraph=True, dynamic=True)(*arguments, actual)
@@ -130,7 +130,7 @@ def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed,
     inputs = [*operands(target, "plain", SIZES, 16, 24), target.randn(3, 24)]
     inputs[needed].requires_grad_()
     calls, run = [], dispatch.run
-    monkeypatch.setattr(dispatch, "run", lambda *call: (calls.append(call[1]), run(*call)))
+    monkeypatch.setattr(dispatch, "run", lambda *call: calls.append(call[1]) or run(*call))
     gmm(*inputs[:2], target.sizes(SIZES), bias=inputs[2], backend=target.backend).sum().backward()
     assert calls == [target.backend] * 2
 

@@ -21,6 +21,7 @@ from support import (
     each_kernel,
     each_mode,
     flags,
+    on_cutlass,
     operands,
     poison_free_memory,
     reference_gmm,
@@ -43,7 +44,7 @@ def check(target, mode, sizes, inputs, given_sizes=None):
 
 
 def with_bias(target, mode, sizes, k, n, unused=0):
-    bias = [] if mode == "trans_a" else [target.randn(len(sizes), n)]
+    bias = [] if mode == "trans_a" else target.biases(len(sizes), n)
     return [*operands(target, mode, sizes, k, n, unused), *bias]
 
 
@@ -89,6 +90,18 @@ def test_edge_no_experts(target):
 def test_every_tile_width_and_long_reductions(target, mode, k, n):
     sizes = [*range(1, 290, 13), 5000]
     check(target, mode, sizes, with_bias(target, mode, sizes, k, n, unused=400))
+
+
+@on_cutlass
+@each_mode
+@pytest.mark.parametrize("wide", [False, True])
+def test_edge_the_tile_of_gpus_with_99_kb(target, mode, wide, monkeypatch):
+    inputs = with_bias(target, mode, SIZES, 136, 264, unused=3)
+    function = product(target, mode, SIZES, out_dtype=FP32 if wide else None)
+    expected = function(*inputs)
+    monkeypatch.setenv("GROUPED_GEMM_TEST_SHARED_BYTES", str(100 * 1024))
+    torch.testing.assert_close(function(*inputs), expected, rtol=0.01, atol=1e-3)
+    check(target, mode, SIZES, inputs)
 
 
 def relaid(x, order, pad, offset, step=1):
@@ -137,7 +150,7 @@ def test_sizes_of_either_type_anywhere(target, dtype, on_host, step):
 def test_edge_broadcast_inputs(target):
     a = target.randn(1, 16).expand(sum(SIZES), 16)
     b = target.randn(1, 16, 24).expand(len(SIZES), 16, 24)
-    check(target, "plain", SIZES, [a, b, target.randn(1, 1).expand(len(SIZES), 24)])
+    check(target, "plain", SIZES, [a, b, *(x.expand(len(SIZES), 24) for x in target.biases(1, 1))])
 
 
 @each_backend
@@ -207,7 +220,8 @@ def test_fp32_output_is_unrounded(target, mode, n):
 @pytest.mark.parametrize("layout", ["contiguous", "padded", "odd", "offset", "transposed"])
 def test_edge_out(target, mode, accumulate, wide, layout):
     inputs = with_bias(target, mode, SIZES, 72, 37 if layout == "odd" else 40, unused=4)
-    value = product(target, mode, SIZES, out_dtype=FP32)(*inputs)
+    a, b, *bias = (x.double() for x in inputs)
+    value = reference_gmm(a, b, SIZES, mode, *bias).contiguous()
     before = torch.randn_like(value).to(FP32 if wide else target.dtype)
     order = list(range(value.dim()))
     if layout == "transposed":
@@ -217,8 +231,8 @@ def test_edge_out(target, mode, accumulate, wide, layout):
 
     assert product(target, mode, SIZES, out=out, accumulate=accumulate)(*inputs) is out
     start = before * accumulate
-    torchs = product(target, mode, SIZES, out_dtype=out.dtype)(*inputs[:2])
-    if mode != "trans_a":
+    torchs = reference_gmm(a.to(out.dtype), b.to(out.dtype), SIZES, mode)
+    if bias:
         torchs[: sum(SIZES)] += inputs[2].repeat_interleave(target.sizes(SIZES), 0)
     assert_accurate(out, start.double() + value, start + torchs)
     assert out._version > version
@@ -276,6 +290,8 @@ def test_tensors_past_2_to_the_31_elements(target, sizes, k, n):
 @each_mode
 @pytest.mark.parametrize("into", [False, True])
 def test_aligned_operands_are_not_copied(target, mode, into):
+    if target.backend == "grouped_mm":
+        pytest.skip("torch's op allocates an output of its own")
     sizes = [1000, 3000]
     a, b = (
         relaid(x, list(range(x.dim())), 8, 8) for x in operands(target, mode, sizes, 1024, 1024)

@@ -24,12 +24,22 @@ class Target(NamedTuple):
     def randn(self, *shape, scale=1.0):
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
 
+    def biases(self, *shape):
+        """One bias to pass along, or none where the back end has none."""
+        return [] if self.backend == "grouped_mm" else [self.randn(*shape)]
+
     def sizes(self, values, dtype=torch.int64):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
 
 def _runs_here(backend):
-    return backend != "hopper" or (CAPABILITY[0] == 9 and not torch.version.hip)
+    """By the hardware alone, so that a kernel that is missing from the build fails its tests."""
+    if torch.version.hip:
+        return backend in ("blaslt", "torch")
+    majors = {"hopper": [9], "grouped_mm": [9, 10], "cutlass": range(8, 99)}
+    if backend == "grouped_mm" and torch.__version__ < "2.9":
+        return False
+    return backend not in majors or CAPABILITY[0] in majors[backend]
 
 
 def _param(backend, device, dtype):
@@ -44,14 +54,18 @@ def _targets(*triples):
     return pytest.mark.parametrize("target", [_param(*triple) for triple in triples])
 
 
-_KERNELS = [("hopper", "cuda", BF16)]
-_GPU = [*_KERNELS, ("torch", "cuda", BF16)]
+_KERNELS = [(name, "cuda", BF16) for name in ("hopper", "cutlass", "grouped_mm")]
+_GPU = [*_KERNELS, ("blaslt", "cuda", BF16), ("torch", "cuda", BF16)]
 _HALF = [*_GPU, ("torch", "cpu", BF16)]
 _OTHER_TYPES = [
-    ("hopper", "cuda", FP16),
+    *((name, "cuda", FP16) for name in ("hopper", "cutlass", "blaslt")),
+    *(("blaslt", "cuda", dtype) for dtype in (FP32, FP64)),
     ("torch", "cuda", FP32),
     *(("torch", "cpu", dtype) for dtype in (FP16, FP32, FP64)),
 ]
+KERNELS_HERE = [name for name, *_ in _KERNELS if CAPABILITY and _runs_here(name)]
+on_hopper = _targets(("hopper", "cuda", BF16))
+on_cutlass = _targets(("cutlass", "cuda", BF16), ("cutlass", "cuda", FP16))
 each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU
 each_gpu_backend = _targets(*_GPU)
 each_backend = _targets(*_HALF)

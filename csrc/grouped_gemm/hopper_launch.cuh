@@ -7,7 +7,7 @@
 #include "cutlass_extensions/mainloop/tma_loader.cuh"
 #include "cutlass_extensions/scheduler/scheduler.cuh"
 #include "grouped_gemm/persistent.hpp"
-#include "grouped_gemm/runtime.hpp"
+#include "grouped_gemm/platform.hpp"
 #include "grouped_gemm/tensor_map.hpp"
 
 namespace grouped_gemm::hopper {
@@ -44,10 +44,10 @@ void launch(const Problem& problem) {
                         static_cast<int>(problem.out.columns), static_cast<int>(problem.a.columns),
                         problem.accumulate};
   const Tiling<Config> tiling{extents};
-  const GroupSizes sizes{problem.sizes.data, problem.sizes.dtype == DType::kInt64};
   int* counter = static_cast<int*>(problem.scratch);
-  const typename K::Params params{
-      loader_params<Config>(problem), epilogue_params<Config>(problem), {tiling, sizes, counter}};
+  const typename K::Params params{loader_params<Config>(problem),
+                                  epilogue_params<Config>(problem),
+                                  {tiling, problem.group_sizes(), counter}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "grouped_gemm/runtime.hpp"
+#include "grouped_gemm/platform.hpp"
 
 namespace grouped_gemm {
 namespace {
@@ -18,7 +18,16 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                config.dynamicSmemBytes),
           "reserving shared memory");
-    check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
+    if (config.numAttrs > 0) {
+      check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
+    } else {
+      int sms = 0, blocks = 0;
+      check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device), "counting SMs");
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, config.blockDim.x,
+                                                          config.dynamicSmemBytes),
+            "the occupancy query");
+      clusters = sms * blocks;
+    }
   }
   return clusters;
 }
@@ -38,7 +47,7 @@ void launch_persistent(const PersistentKernel& kernel, const void* params, long 
   config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = static_cast<cudaStream_t>(problem.stream);
   config.attrs = &cluster;
-  config.numAttrs = 1;
+  config.numAttrs = kernel.cluster_size > 1;  // GPUs before sm_90 have no clusters
 
   const long long resident = resident_clusters(kernel.function, config, problem.device);
   config.gridDim.x *= std::min(resident, most_tiles);

@@ -4,7 +4,7 @@
 
 #include "cutlass_extensions/kernel/config.hpp"
 #include "cutlass_extensions/window.hpp"
-#include "grouped_gemm/runtime.hpp"
+#include "grouped_gemm/platform.hpp"
 
 namespace grouped_gemm {
 namespace {

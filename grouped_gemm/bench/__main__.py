@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 import grouped_gemm
 from grouped_gemm.bench import gemm_suite, options, report, timing
-from grouped_gemm.bench.gemm_suite import OURS, Result, Settings
+from grouped_gemm.bench.gemm_suite import Result, Settings
 from grouped_gemm.bench.workloads import UsageError, Workload
 
 
@@ -38,7 +38,7 @@ def _run(args: argparse.Namespace) -> None:
     title = f"GEMM suite, {name}, {str(dtype).removeprefix('torch.')}, torch {torch.__version__}"
     console.print(title)
 
-    settings = Settings(device, dtype, method, not args.quick, args.backend, args.host_sizes)
+    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend))
     results = _measure(workloads, settings, console)
     console.print(report.table(results), *report.absences(results), sep="\n")
 
@@ -48,8 +48,6 @@ def _run(args: argparse.Namespace) -> None:
             "dtype": str(dtype),
             "torch": torch.__version__,
             "grouped_gemm": grouped_gemm.__version__,
-            "backend": args.backend,
-            "host_sizes": args.host_sizes,
             "scaled_down": not gpu,
             "method": method._asdict(),
         }
@@ -75,7 +73,7 @@ def _measure(workloads: list[Workload], settings: Settings, console: Console) ->
                 progress.update(
                     task, advance=1, description=f"{w.name} {result.case}", refresh=True
                 )
-            mean = report.ratios(results[-gemm_suite.CASES_PER_WORKLOAD :])[OURS]
+            mean, *_ = report.ratios(results[-gemm_suite.CASES_PER_WORKLOAD :]).values()
             shape = f"H={w.hidden} I={w.intermediate} E={w.experts} rows={w.rows}"
             console.print(f"{w.name} ({shape}): {mean:.3f} of dense")
     return results

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from torch import Tensor
 from grouped_gemm import gmm
 from grouped_gemm.bench.timing import Method, race
 from grouped_gemm.bench.workloads import Workload
+from grouped_gemm.dispatch import BACKENDS
 
 OURS, DENSE = "grouped_gemm", "dense"
+AUTO = "auto"
 PASSES = ("forward", "input grad", "weight grad")
 CASES_PER_WORKLOAD = 2 * len(PASSES)
 
@@ -21,8 +24,7 @@ class Settings:
     dtype: torch.dtype
     method: Method
     peers: bool
-    backend: str | None = None
-    host_sizes: bool = False
+    backends: tuple[str, ...] = (AUTO,)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Case:
     a: Tensor
     b: Tensor
     sizes: Tensor
+    host_sizes: Tensor  # for the loops, which would otherwise wait for the GPU
     # The operands of the dense product, on equal groups: both are stacks.
     dense_a: Tensor
     dense_b: Tensor
@@ -57,18 +60,21 @@ class Case:
     def flops(self) -> int:
         return 2 * self.a.numel() * self.b.shape[-1]
 
-    def ours(self, backend: str | None = None) -> Tensor:
-        return gmm(self.a, self.b, self.sizes, trans_a=self.trans_a, backend=backend)
+    def ours(self, backend: str = AUTO) -> Tensor:
+        if backend == AUTO:
+            return gmm(self.a, self.b, self.sizes, trans_a=self.trans_a)
+        sizes = self.host_sizes if BACKENDS[backend].READS_SIZES_ON_HOST else self.sizes
+        return gmm(self.a, self.b, sizes, trans_a=self.trans_a, backend=backend)
 
     def dense(self) -> Tensor:
         return torch.bmm(self.dense_a, self.dense_b)
 
     def grouped_mm(self) -> Tensor:
-        ends = self.sizes.to(self.a.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        ends = self.sizes.cumsum(0, dtype=torch.int32)
         return torch._grouped_mm(self.a.mT if self.trans_a else self.a, self.b, offs=ends)
 
     def loop(self, mm: Callable[..., object] = torch.mm) -> Tensor:
-        sizes = self.sizes.tolist()
+        sizes = self.host_sizes.tolist()
         if self.trans_a:
             out = self.a.new_empty(len(sizes), self.a.shape[1], self.b.shape[1])
             triples = zip(self.a.mT.split(sizes, 1), self.b.split(sizes), out, strict=True)
@@ -82,7 +88,8 @@ class Case:
 
 def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
     rows, hidden, intermediate = workload.rows, workload.hidden, workload.intermediate
-    sizes = torch.tensor(workload.sizes(), device="cpu" if settings.host_sizes else settings.device)
+    host_sizes = torch.tensor(workload.sizes())
+    sizes = host_sizes.to(settings.device), host_sizes
     groups = min(workload.experts, rows)
     each = -(-rows // groups)
     generator = torch.Generator(settings.device).manual_seed(0)
@@ -93,9 +100,9 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
     for name, k, n in (("up", hidden, 2 * intermediate), ("down", intermediate, hidden)):
         x, grad, w = randn(groups, each, k), randn(groups, each, n), randn(workload.experts, n, k)
         x_rows, grad_rows = x.flatten(0, 1)[:rows], grad.flatten(0, 1)[:rows]
-        yield Case(f"{name} {PASSES[0]}", x_rows, w.mT, sizes, x, w[:groups].mT)
-        yield Case(f"{name} {PASSES[1]}", grad_rows, w, sizes, grad, w[:groups])
-        yield Case(f"{name} {PASSES[2]}", grad_rows, x_rows, sizes, grad.mT, x)
+        yield Case(f"{name} {PASSES[0]}", x_rows, w.mT, *sizes, x, w[:groups].mT)
+        yield Case(f"{name} {PASSES[1]}", grad_rows, w, *sizes, grad, w[:groups])
+        yield Case(f"{name} {PASSES[2]}", grad_rows, x_rows, *sizes, grad.mT, x)
 
 
 def run(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -113,8 +120,12 @@ def _checked_contenders(
     """The contenders whose results are right, and what kept each other one out."""
     _verify(DENSE, case.dense()[-1], case.dense_a[-1].float() @ case.dense_b[-1].float())
     expected = case.loop(lambda a, b, out: out.copy_(a.float() @ b.float()))
-    _verify(OURS, case.ours(settings.backend), expected)
-    contenders = {OURS: lambda: case.ours(settings.backend), DENSE: case.dense}
+    contenders: dict[str, Callable[[], Tensor]] = {}
+    for backend in settings.backends:
+        name = OURS if backend == AUTO else f"{OURS} {backend}"
+        contenders[name] = partial(case.ours, backend)
+        _verify(name, contenders[name](), expected)
+    contenders[DENSE] = case.dense
     absent = {}
     peers = {"torch._grouped_mm": case.grouped_mm, "torch.mm loop": case.loop}
     for name, peer in peers.items() if settings.peers else ():

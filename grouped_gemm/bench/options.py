@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grouped_gemm.bench import files
+from grouped_gemm.bench.gemm_suite import AUTO
 from grouped_gemm.bench.workloads import (
     DEFAULT_SKEW,
     DEFAULT_TOKENS,
@@ -49,8 +50,13 @@ def parser() -> argparse.ArgumentParser:
     case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
     how = result.add_argument_group("how")
     how.add_argument("--quick", action="store_true", help="only ours against dense, briefly")
-    how.add_argument("--backend", choices=BACKENDS, help="force a back end")
-    how.add_argument("--host-sizes", action="store_true", help="keep the group sizes on the CPU")
+    how.add_argument(
+        "--backend",
+        nargs="+",
+        choices=[AUTO, *BACKENDS],
+        default=[AUTO],
+        help="the back ends to race; default: gmm's own choice",
+    )
     output = result.add_argument_group("output")
     output.add_argument(
         "--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="default: stdout"
@@ -94,7 +100,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     if args.config:
         path = args.config / "config.json" if args.config.is_dir() else args.config
         name = path.absolute().parent.name if path.name == "config.json" else path.stem
-        chosen = [Workload(name, **fields | files.read_config(path, missing))]
+        fields |= files.read_config(path, missing)
+        chosen = [Workload(name, **fields)]
     elif args.workload or len(missing) == len(_SHAPE):
         chosen = [replace(WORKLOADS[n], **given) for n in dict.fromkeys(args.workload or WORKLOADS)]
     elif missing:

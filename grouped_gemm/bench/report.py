@@ -1,6 +1,7 @@
 """Shows results as a table, as JSON and as a plot."""
 
 from dataclasses import asdict
+from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -88,20 +89,15 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)
-    greys = iter(("#8f98a3", "#c9ced4"))
+    blues = cycle(("#1668c7", "#5b9be6", "#a3c8f5"))
+    greys = cycle(("#8f98a3", "#c9ced4"))
     for index, name in enumerate(names):
         heights = [ratios(group).get(name, float("nan")) for _, group in rows]
         places = [row + (index - (len(names) - 1) / 2) * width for row in range(len(rows))]
-        color = "#1668c7" if name == OURS else next(greys)
+        color = next(blues if name.startswith(OURS) else greys)
         bars = axes.bar(places, heights, width, label=name, color=color)
-        axes.bar_label(
-            bars,
-            fmt="%.2f",
-            fontsize=7,
-            label_type="edge",
-            padding=-11,
-            color="white" if name == OURS else "black",
-        )
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 * (len(names) > 3))
+    axes.margins(x=0.01, y=0.1)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="dense torch.bmm")
     axes.set_xticks(range(len(rows)), [label for label, _ in rows], fontsize=8, parse_math=False)
     axes.set_ylabel("speed / dense")

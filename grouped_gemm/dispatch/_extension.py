@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -17,25 +18,20 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 @functools.cache
 def kernels() -> ModuleType:
-    try:
-        return importlib.import_module("_grouped_gemm_kernels")
-    except ImportError as error:
-        raise RuntimeError(
-            f"grouped_gemm's GPU kernels are missing ({error}). Build them with `pip install .` in "
-            "its source tree, with GROUPED_GEMM_TARGET unset, or pass backend='torch'."
-        ) from error
+    module = importlib.import_module("_grouped_gemm_kernels")
+    library = "libtorch_hip.so" if torch.version.hip else "libtorch_cuda.so"
+    module.set_torch_library(str(Path(torch.__file__).parent / "lib" / library))
+    return module
 
 
-@functools.cache
-def capability(device: int) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+def scratch(problem: Problem, size: int) -> Tensor:
+    return problem.out.new_empty(size, dtype=torch.uint8)
 
 
-def launch(function: Callable[..., None], problem: Problem, scratch_bytes: int) -> None:
+def launch(function: Callable[..., None], problem: Problem, scratch: Tensor) -> None:
     """Calls a compiled back end on the problem's device and torch's current stream there."""
     a, b, sizes, bias, out, trans_a, accumulate = problem
     device = out.get_device()
-    scratch = out.new_empty(scratch_bytes, dtype=torch.uint8)
     with torch.cuda.device(device):
         function(
             _raw(a),
@@ -45,6 +41,7 @@ def launch(function: Callable[..., None], problem: Problem, scratch_bytes: int) 
             _raw(out),
             trans_a,
             accumulate,
+            a.dtype == torch.float32 and _allows_tf32(),
             scratch.data_ptr(),
             device,
             torch._C._cuda_getCurrentRawStream(device),
@@ -53,3 +50,9 @@ def launch(function: Callable[..., None], problem: Problem, scratch_bytes: int) 
 
 def _raw(tensor: Tensor) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
     return tensor.data_ptr(), _CODES[tensor.dtype], tensor.shape, tensor.stride()
+
+
+def _allows_tf32() -> bool:
+    # From torch 2.9 on, allow_tf32 raises once fp32_precision has been set.
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

@@ -1,54 +1,104 @@
-"""Gives kernels that move 16 bytes at a time operands that they can address."""
+"""Gives back ends that move 16 bytes at a time operands that they can address.
+
+A tensor is aligned if its last dimension is contiguous and each line along it starts on 16 bytes.
+"""
 
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from grouped_gemm.dispatch.problem import Problem
 
 _ALIGNMENT = 16
+Run = Callable[[Problem], Tensor | None]
 
 
-def run_aligned(problem: Problem, run: Callable[[Problem], None]) -> None:
-    """Calls `run` with aligned tensors, whose last dimension is contiguous.
+def with_aligned_inputs(
+    problem: Problem, run: Run, *, distinct_lines: bool = False
+) -> Tensor | None:
+    """Calls `run` with a and b aligned, if need be by a copy. A stack b may come transposed.
 
-    Only a stack of weights may come transposed instead. Whatever is not so is copied.
+    A transposed stack `out` becomes a plain one, by exchanging a and b.
     """
     a, b, sizes, bias, out, trans_a, accumulate = problem
-    if trans_a and _is_transposed(out):
+    if exchange := trans_a and _is_transposed(out):
         a, b, out = b, a, out.mT
-    if not _is_aligned(a, -1):
-        a = _padded_like(a).copy_(a)
-    if not trans_a and _is_transposed(b):
-        if not _is_aligned(b, -2):
-            b = _padded_like(b.mT).mT.copy_(b)
-    elif not _is_aligned(b, -1):
-        b = _padded_like(b).copy_(b)
+    a = aligned(a, distinct_lines)
+    if trans_a or not _is_transposed(b):
+        b = aligned(b, distinct_lines)
+    elif not _is_aligned(b, -2, distinct_lines):
+        b = aligned(b.mT, distinct_lines).mT
+    result = run(Problem(a, b, sizes, bias, out, trans_a, accumulate))
+    return result.mT if exchange and result is not None else result
 
+
+def with_aligned_output(problem: Problem, fill: Run) -> Tensor | None:
+    """Has `fill` write to `out` if that is aligned, and otherwise to a tensor that it returns."""
+    out = problem.out
     # A store may write all of the 16 bytes in which a row ends.
-    if _is_aligned(out, -1) and out.shape[-1] * out.element_size() % _ALIGNMENT == 0:
-        run(Problem(a, b, sizes, bias, out, trans_a, accumulate))
-        return
-    result = _padded_like(out)
-    run(Problem(a, b, sizes, bias, result, trans_a, False))
-    (out.add_ if accumulate else out.copy_)(result)
+    if _is_aligned(out, -1, True) and _padding(out) == 0:
+        return fill(problem)
+    return in_temporary(problem, fill)
+
+
+def in_temporary(problem: Problem, fill: Run) -> Tensor:
+    result = _aligned_like(problem.out)
+    fill(problem._replace(out=result, accumulate=False))
+    return result
+
+
+def with_whole_vectors(problem: Problem, run: Run) -> Tensor | None:
+    """Calls `run` with K and N padded by zeros to multiples of 16 bytes."""
+    a, b, sizes, bias, out, trans_a, _ = problem
+    k, n = _padding(a), _padding(b)
+    if k == n == 0:
+        return run(problem)
+
+    def pad(x: Tensor, *amounts: int) -> Tensor:
+        return F.pad(x, [side for end in amounts for side in (0, end)]) if any(amounts) else x
+
+    *leading, rows, columns = out.shape
+    padded = Problem(
+        pad(a, k),
+        pad(b, n) if trans_a else pad(b, n, k),
+        sizes,
+        None if bias is None else pad(bias, n),
+        out.new_empty(*leading, rows + k * trans_a, columns + n),
+        trans_a,
+        False,
+    )
+    result = run(padded)
+    return (padded.out if result is None else result)[..., :rows, :columns]
+
+
+def aligned(tensor: Tensor, distinct_lines: bool = False) -> Tensor:
+    """The tensor, or an aligned copy. With distinct_lines, broadcast lines are copied too."""
+    return (
+        tensor if _is_aligned(tensor, -1, distinct_lines) else _aligned_like(tensor).copy_(tensor)
+    )
 
 
 def _is_transposed(stack: Tensor) -> bool:
     return stack.stride(-1) != 1 and stack.stride(-2) == 1
 
 
-def _is_aligned(tensor: Tensor, contiguous: int) -> bool:
-    """Whether dimension `contiguous` is so, and each line along it starts on 16 bytes."""
+def _is_aligned(tensor: Tensor, along: int, distinct_lines: bool) -> bool:
     sizes, strides = list(tensor.shape), list(tensor.stride())
-    del sizes[contiguous]
-    if strides.pop(contiguous) != 1 or tensor.data_ptr() % _ALIGNMENT:
+    length = sizes.pop(along)
+    if strides.pop(along) != 1 or tensor.data_ptr() % _ALIGNMENT:
         return False
     step = _ALIGNMENT // tensor.element_size()
-    return all(size == 1 or stride % step == 0 for size, stride in zip(sizes, strides, strict=True))
+    return all(
+        size == 1 or (stride % step == 0 and not (distinct_lines and stride < length))
+        for size, stride in zip(sizes, strides, strict=True)
+    )
 
 
-def _padded_like(tensor: Tensor) -> Tensor:
+def _padding(tensor: Tensor) -> int:
+    return -tensor.shape[-1] % (_ALIGNMENT // tensor.element_size())
+
+
+def _aligned_like(tensor: Tensor) -> Tensor:
     *leading, columns = tensor.shape
-    padding = -columns % (_ALIGNMENT // tensor.element_size())
-    return tensor.new_empty(*leading, columns + padding)[..., :columns]
+    return tensor.new_empty(*leading, columns + _padding(tensor))[..., :columns]

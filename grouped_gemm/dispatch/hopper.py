@@ -1,32 +1,31 @@
 """The `hopper` back end: our persistent wgmma kernel for sm_90."""
 
 import torch
+from torch import Tensor
 
-from grouped_gemm.dispatch import _extension
-from grouped_gemm.dispatch.alignment import run_aligned
+from grouped_gemm.dispatch import _extension, machine
+from grouped_gemm.dispatch.alignment import with_aligned_inputs, with_aligned_output
 from grouped_gemm.dispatch.problem import Problem
 
 READS_SIZES_ON_HOST = False
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 _COUNTER_BYTES = 4
 
 
+def unavailability(device: torch.device) -> str | None:
+    if fault := machine.nvidia_fault(device, 90, 90):
+        return fault
+    return None if hasattr(_extension.kernels(), "hopper_gmm") else machine.not_built_for(90)
+
+
 def refusal(problem: Problem) -> str | None:
-    a = problem.a
-    if not a.is_cuda or torch.version.hip:
-        return f"it needs an NVIDIA GPU, and the inputs are on {a.device}"
-    if a.dtype not in (torch.bfloat16, torch.float16):
-        return f"it takes bfloat16 and float16, and the inputs are {a.dtype}"
-    major, minor = _extension.capability(a.get_device())
-    if major != 9:
-        return f"it needs sm_90, and this GPU is sm_{major}{minor}"
-    if not hasattr(_extension.kernels(), "hopper_gmm"):
-        return "this build has no sm_90 code: rebuild with 9.0 in TORCH_CUDA_ARCH_LIST"
     return None
 
 
-def run(problem: Problem) -> None:
-    run_aligned(problem, _launch)
+def run(problem: Problem) -> Tensor | None:
+    return with_aligned_inputs(problem, lambda ready: with_aligned_output(ready, _launch))
 
 
 def _launch(problem: Problem) -> None:
-    _extension.launch(_extension.kernels().hopper_gmm, problem, _COUNTER_BYTES)
+    counter = _extension.scratch(problem, _COUNTER_BYTES)
+    _extension.launch(_extension.kernels().hopper_gmm, problem, counter)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -21,14 +22,23 @@ class Problem(NamedTuple):
     trans_a: bool
     accumulate: bool
 
+    def deliver(self, result: Tensor | None) -> None:
+        """Puts a result that was computed elsewhere into `out`. None says that it is there."""
+        if result is not None:
+            (self.out.add_ if self.accumulate else self.out.copy_)(result)
+
 
 class Backend(Protocol):
     """A module of this package that computes a Problem."""
 
     READS_SIZES_ON_HOST: bool
+    DTYPES: tuple[torch.dtype, ...]
+
+    def unavailability(self, device: torch.device) -> str | None:
+        """Why it cannot run on the device at all, or None if it can."""
 
     def refusal(self, problem: Problem) -> str | None:
-        """Why it cannot take the problem, or None if it can."""
+        """Why it cannot take a problem of such a device and type, or None if it can."""
 
-    def run(self, problem: Problem) -> None:
-        """Fills problem.out, which is not empty."""
+    def run(self, problem: Problem) -> Tensor | None:
+        """Fills problem.out, which is not empty; or leaves it, and returns the result."""

@@ -6,6 +6,11 @@ from torch import Tensor
 from grouped_gemm.dispatch.problem import Problem
 
 READS_SIZES_ON_HOST = True
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def unavailability(device: torch.device) -> str | None:
+    return None
 
 
 def refusal(problem: Problem) -> str | None:

@@ -43,8 +43,10 @@ def _product(
     order: list[int] | None,
 ) -> Tensor:
     out = _allocate(a, b, sizes, bias, trans_a, backend, dtype, order)
-    dispatch.run(dispatch.Problem(a, b, sizes, bias, out, trans_a, False), backend)
-    return out
+    result = dispatch.run(dispatch.Problem(a, b, sizes, bias, out, trans_a, False), backend)
+    if result is None:
+        return out
+    return result if result.stride() == out.stride() else out.copy_(result)
 
 
 def _product_into(
@@ -57,11 +59,11 @@ def _product_into(
     result: Tensor,
     accumulate: bool,
 ) -> None:
+    problem = dispatch.Problem(a, b, sizes, bias, result, trans_a, accumulate)
     if any(x is not None and _may_overlap(result, x) for x in (a, b, sizes, bias)):
-        value = _product(a, b, sizes, bias, trans_a, backend, result.dtype, None)
-        (result.add_ if accumulate else result.copy_)(value)
+        problem.deliver(_product(a, b, sizes, bias, trans_a, backend, result.dtype, None))
     else:
-        dispatch.run(dispatch.Problem(a, b, sizes, bias, result, trans_a, accumulate), backend)
+        problem.deliver(dispatch.run(problem, backend))
     torch.autograd.graph.increment_version(result)
 
 

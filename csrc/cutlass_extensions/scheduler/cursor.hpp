@@ -4,19 +4,10 @@
 
 #include <cstdint>
 
+#include "cutlass_extensions/scheduler/group_sizes.hpp"
 #include "cutlass_extensions/scheduler/tiling.hpp"
 
 namespace grouped_gemm {
-
-struct GroupSizes {
-  const void* data;
-  bool is_int64;
-
-  GG_HOST_DEVICE int64_t operator[](int group) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[group]
-                    : static_cast<const int32_t*>(data)[group];
-  }
-};
 
 template <class Shape, class Lanes>
 class Cursor {

@@ -5,11 +5,7 @@
 // which each tile chooses, so a group pays for little more than the rows that it has.
 #pragma once
 
-#ifdef __CUDACC__
-#define GG_HOST_DEVICE __host__ __device__ __forceinline__
-#else
-#define GG_HOST_DEVICE inline
-#endif
+#include "cutlass_extensions/host_device.hpp"
 
 namespace grouped_gemm {
 
@@ -37,9 +33,6 @@ struct Extents {
   int shared;    // what all groups have in common: the depth (kRows) or the columns (kDepth)
   bool skip_zero_tiles;  // they change nothing when the output accumulates
 };
-
-GG_HOST_DEVICE constexpr int divide_up(int x, int y) { return (x + y - 1) / y; }
-GG_HOST_DEVICE constexpr int lesser(int x, int y) { return x < y ? x : y; }
 
 // Shape gives kRagged, kClusterFeatures, kMaxWidth, kWidthStep and kBand: see KernelConfig.
 template <class Shape>

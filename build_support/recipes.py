@@ -1,0 +1,98 @@
+"""What each platform compiles, and with which flags."""
+
+import os
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from build_support import architectures, toolchain
+
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
+
+
+class Recipe(NamedTuple):
+    compiler: str
+    common: str
+    link_flags: str
+    defines: str  # tell the bindings what is built
+    sources: dict[str, str]  # under csrc, each with its own flags
+    strict: tuple[str, ...] = ()  # the sources in which a slow kernel fails the build
+
+
+class Folder:
+    """The build folder, in which all commands run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        (path / "deps").mkdir(parents=True, exist_ok=True)
+
+    def link(self, name: str, path: Path) -> Path:
+        """A fixed name for `path`, which under build isolation differs from build to build."""
+        link = self.path / "deps" / name
+        link.unlink(missing_ok=True)
+        link.symlink_to(path.absolute())
+        return link.relative_to(self.path)
+
+    def wheel_headers(self, distribution: str, path: str) -> str:
+        """Flags that rebuild when the wheel's version changes, but not when pip unpacks it anew."""
+        headers = toolchain.in_wheel(distribution, path)
+        return f"-isystem {self.link(f'{distribution}-{metadata.version(distribution)}', headers)}"
+
+
+def cuda(folder: Folder) -> Recipe:
+    nvcc, link_flags = toolchain.system_nvcc(), "-cudart static -ldl"
+    common = f"-Xcompiler {','.join(_HOST_FLAGS)}"
+    if nvcc is None:
+        home = folder.link("cuda", toolchain.in_wheel("nvidia-cuda-nvcc", "nvidia/cu13"))
+        nvcc, link_flags = home / "bin" / "nvcc", f"{link_flags} -L{home}/lib"
+        # nvcc's own -I would have ninja track these headers, which pip unpacks anew each time.
+        common += f" -isystem {home}/include -isystem {home}/include/cccl"
+    common += " -DNVCC_" + "_".join(map(str, toolchain.nvcc_version(folder.path / nvcc)))
+
+    if toolchain.CUTLASS_CHECKOUT.is_dir():
+        cutlass = f"-I{folder.link('cutlass', toolchain.CUTLASS_CHECKOUT)}"
+    else:
+        cutlass = folder.wheel_headers("nvidia-cutlass", "cutlass_library/source/include")
+    device = f"--expt-relaxed-constexpr -Xfatbin -compress-all {cutlass}"
+
+    targets = architectures.parse(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    defines = _built_for(" ".join(map(str, targets)))
+    sources: dict[str, str] = {}
+    if modern := [target.flag() for target in targets if target.sm >= 80]:
+        defines += " -DGROUPED_GEMM_SM80"
+        names = "cutlass_bf16.cu cutlass_fp16.cu cutlass.cu grouped_mm.cu"
+        sources |= _sources(names, " ".join([device, *modern])) | _sources("persistent.cpp")
+    if any(target.sm == 90 for target in targets):
+        defines += " -DGROUPED_GEMM_HOPPER"
+        hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
+        sources |= _sources("hopper_bf16.cu hopper_fp16.cu", f"{device} {hopper} -Xptxas -v")
+        sources |= _sources("tensor_map.cpp")
+    wheel = toolchain.cublas_wheel()
+    sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")
+    # CUTLASS's own kernel uses all 255 registers, and on some targets spills a few.
+    strict = tuple(name for name in sources if "/hopper_" in name)
+    return Recipe(str(nvcc), common, link_flags, defines, sources, strict)
+
+
+def rocm(folder: Folder) -> Recipe:
+    home = toolchain.rocm_home()
+    if home is None or not (home / "include/hipblaslt/hipblaslt.h").is_file():
+        raise SystemExit(
+            f"A ROCm build needs the HIP and hipBLASLt headers, and {home or '/opt/rocm'} lacks "
+            "them. Install hipblaslt-dev, or set ROCM_PATH."
+        )
+    headers = folder.link("rocm", home / "include")
+    common = f"{' '.join(_HOST_FLAGS)} -D__HIP_PLATFORM_AMD__ -DHIPBLAS_V2 -I{headers}"
+    return Recipe(os.environ.get("CXX", "c++"), common, "-ldl", _built_for(""), _blaslt(""))
+
+
+def _blaslt(flags: str) -> dict[str, str]:
+    return _sources("blaslt.cpp blaslt_plan.cpp", flags) | _sources("platform.cpp")
+
+
+def _sources(names: str, flags: str = "") -> dict[str, str]:
+    return {f"grouped_gemm/{name}": flags for name in names.split()}
+
+
+def _built_for(names: str) -> str:
+    return f"'-DGROUPED_GEMM_ARCHITECTURES=\"{names}\"'"

@@ -1,0 +1,15 @@
+// For code that kernels and the host share.
+#pragma once
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define GG_HOST_DEVICE __host__ __device__ inline __attribute__((always_inline))
+#else
+#define GG_HOST_DEVICE inline
+#endif
+
+namespace grouped_gemm {
+
+GG_HOST_DEVICE constexpr int divide_up(int x, int y) { return (x + y - 1) / y; }
+GG_HOST_DEVICE constexpr int lesser(int x, int y) { return x < y ? x : y; }
+
+}  // namespace grouped_gemm

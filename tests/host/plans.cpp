@@ -1,0 +1,28 @@
+// Exposes the host-side choices of the `cutlass` and `blaslt` back ends.
+#include "grouped_gemm/cutlass_plan.hpp"
+#include "grouped_gemm/lru_cache.hpp"
+
+using namespace grouped_gemm;
+
+extern "C" int tile_shared_bytes(int shared_bytes_per_sm) {
+  return sm80::kTiles[sm80::choose_tile(shared_bytes_per_sm)].shared_bytes();
+}
+
+extern "C" int tile_warps(int shared_bytes_per_sm) {
+  const auto tile = sm80::kTiles[sm80::choose_tile(shared_bytes_per_sm)];
+  return tile.rows * tile.columns / (64 * 64);
+}
+
+extern "C" void problem_list(int experts, int columns, int trans_a, int* result) {
+  const sm80::ProblemList list(experts, columns, trans_a);
+  result[0] = list.band_columns;
+  result[1] = list.bands;
+  result[2] = list.count();
+}
+
+// Looks up each key, and writes the step at which its value was made.
+extern "C" void cache_history(int capacity, const int* keys, int count, int* made_at) {
+  LruCache<int, int> cache(capacity);
+  for (int step = 0; step < count; ++step)
+    made_at[step] = cache.get(keys[step], [&] { return step; });
+}
