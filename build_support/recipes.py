@@ -40,7 +40,7 @@ class Folder:
 
 
 def cuda(folder: Folder) -> Recipe:
-    nvcc, link_flags = toolchain.system_nvcc(), "-cudart static -ldl"
+    nvcc, link_flags = toolchain.system_nvcc(), "-cudart static -ldl -lpthread"
     common = f"-Xcompiler {','.join(_HOST_FLAGS)}"
     if nvcc is None:
         home = folder.link("cuda", toolchain.in_wheel("nvidia-cuda-nvcc", "nvidia/cu13"))
@@ -69,7 +69,7 @@ def cuda(folder: Folder) -> Recipe:
         sources |= _sources("tensor_map.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")
-    # CUTLASS's own kernel uses all 255 registers, and on some targets spills a few.
+    # CUTLASS's own kernel is exempt: it needs all 255 registers, and may spill on some target.
     strict = tuple(name for name in sources if "/hopper_" in name)
     return Recipe(str(nvcc), common, link_flags, defines, sources, strict)
 
@@ -83,7 +83,9 @@ def rocm(folder: Folder) -> Recipe:
         )
     headers = folder.link("rocm", home / "include")
     common = f"{' '.join(_HOST_FLAGS)} -D__HIP_PLATFORM_AMD__ -DHIPBLAS_V2 -I{headers}"
-    return Recipe(os.environ.get("CXX", "c++"), common, "-ldl", _built_for(""), _blaslt(""))
+    return Recipe(
+        os.environ.get("CXX", "c++"), common, "-ldl -lpthread", _built_for(""), _blaslt("")
+    )
 
 
 def _blaslt(flags: str) -> dict[str, str]:

@@ -21,7 +21,6 @@ from support import (
     each_kernel,
     each_mode,
     flags,
-    on_cutlass,
     operands,
     poison_free_memory,
     reference_gmm,
@@ -90,18 +89,6 @@ def test_edge_no_experts(target):
 def test_every_tile_width_and_long_reductions(target, mode, k, n):
     sizes = [*range(1, 290, 13), 5000]
     check(target, mode, sizes, with_bias(target, mode, sizes, k, n, unused=400))
-
-
-@on_cutlass
-@each_mode
-@pytest.mark.parametrize("wide", [False, True])
-def test_edge_the_tile_of_gpus_with_99_kb(target, mode, wide, monkeypatch):
-    inputs = with_bias(target, mode, SIZES, 136, 264, unused=3)
-    function = product(target, mode, SIZES, out_dtype=FP32 if wide else None)
-    expected = function(*inputs)
-    monkeypatch.setenv("GROUPED_GEMM_TEST_SHARED_BYTES", str(100 * 1024))
-    torch.testing.assert_close(function(*inputs), expected, rtol=0.01, atol=1e-3)
-    check(target, mode, SIZES, inputs)
 
 
 def relaid(x, order, pad, offset, step=1):

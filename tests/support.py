@@ -65,7 +65,6 @@ _OTHER_TYPES = [
 ]
 KERNELS_HERE = [name for name, *_ in _KERNELS if CAPABILITY and _runs_here(name)]
 on_hopper = _targets(("hopper", "cuda", BF16))
-on_cutlass = _targets(("cutlass", "cuda", BF16), ("cutlass", "cuda", FP16))
 each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU
 each_gpu_backend = _targets(*_GPU)
 each_backend = _targets(*_HALF)

@@ -1,10 +1,13 @@
 #include "grouped_gemm/blaslt.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "grouped_gemm/blaslt_plan.hpp"
 #include "grouped_gemm/lru_cache.hpp"
+#include "grouped_gemm/worker.hpp"
 
 namespace grouped_gemm::blaslt {
 namespace {
@@ -12,33 +15,72 @@ namespace {
 using blaslt::check;
 using grouped_gemm::check;
 
-constexpr size_t kMaxPlans = 8192;
+constexpr size_t kPlansPerLane = 4096;
+// A call costs the host more time than a small expert costs the GPU. From this many experts on,
+// each lane therefore makes its calls from a thread of its own.
+constexpr size_t kThreadedExperts = 16;
 
-// hipBLASLt wants a handle for each stream.
+// A stream, with all that it needs to run matmuls. hipBLASLt wants a handle for each stream.
 struct Lane {
+  Lane() {
+    check(GPU_CALL(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream");
+    check(BLAS_CALL(LtCreate)(&handle), "creating a handle");
+  }
+
+  void run(const Matmul& matmul, void* workspace) {
+    auto make = [&] { return Plan(handle, matmul, kWorkspaceBytes); };
+    plans.get(matmul.key(), make).run(handle, matmul, workspace, stream);
+  }
+
   GPU(Stream_t) stream;
   BLAS(LtHandle_t) handle;
+  LruCache<decltype(Matmul{}.key()), Plan> plans{kPlansPerLane};
+  Worker worker;
 };
 
-struct Device {
+class Device {
+ public:
   Device() {
-    check(GPU_CALL(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "creating an event");
-    for (Lane& lane : lanes) {
-      check(GPU_CALL(StreamCreateWithFlags)(&lane.stream, GPU(StreamNonBlocking)),
-            "creating a stream");
-      check(BLAS_CALL(LtCreate)(&lane.handle), "creating a handle");
+    check(GPU_CALL(EventCreateWithFlags)(&event_, GPU(EventDisableTiming)), "creating an event");
+  }
+
+  // Deals the matmuls over the lanes, forked from the caller's stream and joined to it.
+  void run(const std::vector<Matmul>& matmuls, const Problem& problem) {
+    std::lock_guard lock(mutex_);
+    const auto caller = static_cast<GPU(Stream_t)>(problem.stream);
+    const int used = std::min<size_t>(kStreams, matmuls.size());
+    for (int i = 0; i < used; ++i) order(caller, lanes_[i].stream);
+
+    std::future<void> enqueued[kStreams];
+    for (int i = used - 1; i >= 0; --i) {
+      std::packaged_task<void()> task([&, i] {
+        check(GPU_CALL(SetDevice)(problem.device), "selecting the device");
+        void* workspace = static_cast<char*>(problem.scratch) + i * kWorkspaceBytes;
+        for (size_t j = i; j < matmuls.size(); j += kStreams) lanes_[i].run(matmuls[j], workspace);
+      });
+      if (i > 0 && matmuls.size() >= kThreadedExperts) {
+        enqueued[i] = lanes_[i].worker.start(std::move(task));
+      } else {
+        enqueued[i] = task.get_future();
+        task();
+      }
     }
+
+    // Errors are thrown only after the join, since torch will reuse the memory that lanes work in.
+    for (int i = 0; i < used; ++i) enqueued[i].wait();
+    for (int i = 0; i < used; ++i) order(lanes_[i].stream, caller);
+    for (int i = 0; i < used; ++i) enqueued[i].get();
   }
 
+ private:
   void order(GPU(Stream_t) first, GPU(Stream_t) second) {
-    check(GPU_CALL(EventRecord)(event, first), "recording an event");
-    check(GPU_CALL(StreamWaitEvent)(second, event, 0), "waiting for an event");
+    check(GPU_CALL(EventRecord)(event_, first), "recording an event");
+    check(GPU_CALL(StreamWaitEvent)(second, event_, 0), "waiting for an event");
   }
 
-  std::mutex mutex;  // held while one product is enqueued
-  GPU(Event_t) event;
-  Lane lanes[kStreams];
-  LruCache<decltype(Matmul{}.key()), Plan> plans{kMaxPlans};
+  std::mutex mutex_;
+  GPU(Event_t) event_;
+  Lane lanes_[kStreams];
 };
 
 Device& device_of(const Problem& problem) {
@@ -49,54 +91,32 @@ Device& device_of(const Problem& problem) {
   return devices[problem.device];
 }
 
-void zero(const Stack& matrix, GPU(Stream_t) stream) {
-  if (matrix.empty()) return;
+void zero(const Stack& matrix, const Problem& problem) {
+  if (matrix.empty() || problem.accumulate) return;
   const size_t width = matrix.columns * size_of(matrix.dtype);
   const size_t pitch = matrix.rows == 1 ? width : matrix.row_stride * size_of(matrix.dtype);
-  check(GPU_CALL(Memset2DAsync)(matrix.data, pitch, 0, width, matrix.rows, stream),
+  check(GPU_CALL(Memset2DAsync)(matrix.data, pitch, 0, width, matrix.rows,
+                                static_cast<GPU(Stream_t)>(problem.stream)),
         "zeroing the output");
 }
 
 }  // namespace
 
 void gmm(const Problem& problem) {
-  const Stack& out = problem.out;
-  const auto stream = static_cast<GPU(Stream_t)>(problem.stream);
-  Device& device = device_of(problem);
-  std::lock_guard lock(device.mutex);
-
-  int launched = 0;
-  auto launch = [&](const Matmul& matmul) {
-    const int index = launched % kStreams;
-    const Lane& lane = device.lanes[index];
-    if (launched++ < kStreams) device.order(stream, lane.stream);
-    auto make = [&] { return Plan(lane.handle, matmul, kWorkspaceBytes); };
-    void* workspace = static_cast<char*>(problem.scratch) + index * kWorkspaceBytes;
-    device.plans.get(matmul.key(), make).run(lane.handle, matmul, workspace, lane.stream);
-  };
-  auto join = [&] {
-    for (int i = 0; i < launched && i < kStreams; ++i) device.order(device.lanes[i].stream, stream);
-  };
-
-  try {
-    int64_t start = 0;
-    for (int64_t group = 0; group < problem.groups(); ++group) {
-      const int64_t size = static_cast<const int64_t*>(problem.sizes.data)[group];
-      const GroupProduct product = problem.product(group, start, size);
-      if (size > 0) {
-        launch({product.a, product.b, product.out, product.bias, problem.accumulate, problem.tf32});
-      } else if (!problem.accumulate) {
-        zero(product.out, stream);
-      }
-      start += size;
+  std::vector<Matmul> matmuls;
+  int64_t start = 0;
+  for (int group = 0; group < problem.groups(); ++group) {
+    const int64_t size = problem.group_sizes()[group];
+    const auto [a, b, out, bias] = problem.product(group, start, size);
+    if (size > 0) {
+      matmuls.push_back({a, b, out, bias, problem.accumulate, problem.tf32});
+    } else {
+      zero(out, problem);
     }
-    if (!problem.trans_a && !problem.accumulate)
-      zero(out.row_range(start, out.rows - start), stream);
-  } catch (...) {
-    join();  // torch is about to reuse the memory that the lanes are working in
-    throw;
+    start += size;
   }
-  join();
+  if (!problem.trans_a) zero(problem.out.row_range(start, problem.out.rows - start), problem);
+  device_of(problem).run(matmuls, problem);
 }
 
 }  // namespace grouped_gemm::blaslt

@@ -11,7 +11,7 @@ inline constexpr int kStreams = 4;
 inline constexpr size_t kWorkspaceBytes = 8 << 20;  // for each stream
 inline constexpr size_t kScratchBytes = kStreams * kWorkspaceBytes;
 
-// The sizes are int64, on the host and checked. The other tensors are as Matmul needs them.
+// The sizes are on the host and checked. The other tensors are as Matmul needs them.
 void gmm(const Problem& problem);
 
 }  // namespace grouped_gemm::blaslt

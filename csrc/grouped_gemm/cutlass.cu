@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "grouped_gemm/cutlass.hpp"
 #include "grouped_gemm/group_place.cuh"
 #include "grouped_gemm/platform.hpp"
@@ -56,17 +54,7 @@ void gmm(const Problem& problem) {
   fill_arguments<<<divide_up(list.groups, kPlaceWarps), kPlaceThreads, 0,
                    static_cast<cudaStream_t>(problem.stream)>>>(problem, list, arguments);
   check(cudaGetLastError(), "filling CUTLASS's arguments");
-
-  int shared_bytes = 0;
-  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-                               problem.device),
-        "the shared memory query");
-  // The tests run the smaller GPUs' tile on a larger one by this.
-  if (const char* cap = std::getenv("GROUPED_GEMM_TEST_SHARED_BYTES")) {
-    shared_bytes = std::min(shared_bytes, std::atoi(cap));
-  }
-  const auto launch = problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16;
-  launch(problem, arguments, choose_tile(shared_bytes));
+  (problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16)(problem, arguments);
 }
 
 }  // namespace grouped_gemm::sm80

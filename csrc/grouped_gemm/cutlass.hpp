@@ -14,8 +14,8 @@ struct Arguments {
 };
 
 // Each element type compiles in a file of its own, in parallel.
-void launch_bf16(const Problem& problem, const Arguments& arguments, int tile);
-void launch_fp16(const Problem& problem, const Arguments& arguments, int tile);
+void launch_bf16(const Problem& problem, const Arguments& arguments);
+void launch_fp16(const Problem& problem, const Arguments& arguments);
 
 // Lines start on 16 bytes, K and N are multiples of 8, and b may be transposed unless trans_a. A
 // bias has out's type and does not come with accumulate. The scratch holds ProblemList::bytes().

@@ -21,11 +21,10 @@ struct SkipEmptyDepth : Mma {
   }
 };
 
-template <class Element, class Output, class LayoutA, class LayoutB, int Tile>
+template <class Element, class Output, class LayoutA, class LayoutB>
 struct GroupedKernel {
   template <int M, int N, int K>
   using Shape = cutlass::gemm::GemmShape<M, N, K>;
-  static constexpr TileShape kTile = kTiles[Tile];
   static constexpr auto kPlain = cutlass::ComplexTransform::kNone;
 
   using Stock = typename cutlass::gemm::kernel::DefaultGemmGrouped<
@@ -41,9 +40,9 @@ struct GroupedKernel {
   static_assert(sizeof(typename Type::SharedStorage) <= kTile.shared_bytes() + 128);
 };
 
-template <class Element, class Output, class LayoutA, class LayoutB, int Tile>
+template <class Element, class Output, class LayoutA, class LayoutB>
 void launch(const Problem& problem, const Arguments& from) {
-  using K = typename GroupedKernel<Element, Output, LayoutA, LayoutB, Tile>::Type;
+  using K = typename GroupedKernel<Element, Output, LayoutA, LayoutB>::Type;
   static_assert(sizeof(cutlass::gemm::GemmCoord) == sizeof(from.shapes[0]));
   const float beta = problem.accumulate || problem.bias.data;
   const typename K::Params params(typename K::Arguments(
@@ -53,34 +52,33 @@ void launch(const Problem& problem, const Arguments& from) {
       from.ldc, from.ldd));
 
   const Stack& out = problem.out;
-  const long long row_tiles = problem.trans_a ? out.count * divide_up(out.rows, kTiles[Tile].rows)
-                                              : out.rows / kTiles[Tile].rows + problem.groups() + 1;
+  const long long row_tiles = problem.trans_a ? out.count * divide_up(out.rows, kTile.rows)
+                                              : out.rows / kTile.rows + problem.groups() + 1;
   const PersistentKernel kernel{reinterpret_cast<const void*>(cutlass::Kernel<K>), 1,
                                 K::kThreadCount, sizeof(typename K::SharedStorage)};
-  launch_persistent(kernel, &params, row_tiles * divide_up(out.columns, kTiles[Tile].columns),
-                    problem);
+  launch_persistent(kernel, &params, row_tiles * divide_up(out.columns, kTile.columns), problem);
 }
 
-template <class Element, class Output, int Tile>
+template <class Element, class Output>
 void launch_product(const Problem& problem, const Arguments& arguments) {
   using Row = cutlass::layout::RowMajor;
   using Column = cutlass::layout::ColumnMajor;
   if (problem.trans_a) {
-    launch<Element, Output, Column, Row, Tile>(problem, arguments);
+    launch<Element, Output, Column, Row>(problem, arguments);
   } else if (problem.b.column_stride == 1) {
-    launch<Element, Output, Row, Row, Tile>(problem, arguments);
+    launch<Element, Output, Row, Row>(problem, arguments);
   } else {
-    launch<Element, Output, Row, Column, Tile>(problem, arguments);
+    launch<Element, Output, Row, Column>(problem, arguments);
   }
 }
 
 template <class Element>
-void launch_element(const Problem& problem, const Arguments& arguments, int tile) {
-  const bool wide = problem.out.dtype == DType::kFloat32;
-  const auto first = wide ? launch_product<Element, float, 0> : launch_product<Element, Element, 0>;
-  const auto second =
-      wide ? launch_product<Element, float, 1> : launch_product<Element, Element, 1>;
-  (tile == 0 ? first : second)(problem, arguments);
+void launch_element(const Problem& problem, const Arguments& arguments) {
+  if (problem.out.dtype == DType::kFloat32) {
+    launch_product<Element, float>(problem, arguments);
+  } else {
+    launch_product<Element, Element>(problem, arguments);
+  }
 }
 
 }  // namespace grouped_gemm::sm80

@@ -14,20 +14,14 @@ struct TileShape {
   constexpr int shared_bytes() const { return (rows + columns) * depth * stages * 2; }
 };
 
-// In order of preference.
-inline constexpr TileShape kTiles[] = {{128, 128, 64, 3}, {128, 256, 32, 4}};
-
-// The first tile has four warps, so it pays only where two blocks share an SM. The second has
-// eight, and fits the 99 KB that sm_86, sm_89 and sm_120 allow.
-constexpr int choose_tile(int shared_bytes_per_sm) {
-  constexpr int kReservedPerBlock = 1024;
-  return 2 * (kTiles[0].shared_bytes() + kReservedPerBlock) <= shared_bytes_per_sm ? 0 : 1;
-}
+// Eight warps of 64 by 64, in 96 KB. That fits the 99 KB that sm_86, sm_89 and sm_120 allow, and on
+// an H100, which has the room, two blocks of 128 by 128 by 64 are no faster.
+inline constexpr TileShape kTile{128, 256, 32, 4};
 
 // CUTLASS walks a problem's tiles row by row, so a wide one would stream all of b through L2 for
 // each row of tiles. Each group's columns are therefore cut into bands, as problems of their own.
 struct ProblemList {
-  static constexpr int kBandColumns = 2048, kColumnUnit = 256, kMostProblems = 1 << 16;
+  static constexpr int kBandColumns = 2048, kColumnUnit = kTile.columns, kMostProblems = 1 << 16;
   // A shape of three ints, padded, then four pointers and four strides.
   static constexpr size_t kBytesEach = 16 + 8 * 8;
 

@@ -33,7 +33,7 @@ def run(problem: Problem) -> Tensor | None:
     if bias is not None:
         bias = alignment.aligned(bias.to(problem.out.dtype))
     return alignment.with_aligned_inputs(
-        problem._replace(sizes=problem.sizes.long().contiguous(), bias=bias),
+        problem._replace(sizes=problem.sizes.contiguous(), bias=bias),
         lambda ready: alignment.with_aligned_output(ready, _launch),
         distinct_lines=True,
     )

@@ -4,14 +4,7 @@
 
 using namespace grouped_gemm;
 
-extern "C" int tile_shared_bytes(int shared_bytes_per_sm) {
-  return sm80::kTiles[sm80::choose_tile(shared_bytes_per_sm)].shared_bytes();
-}
-
-extern "C" int tile_warps(int shared_bytes_per_sm) {
-  const auto tile = sm80::kTiles[sm80::choose_tile(shared_bytes_per_sm)];
-  return tile.rows * tile.columns / (64 * 64);
-}
+extern "C" int tile_shared_bytes() { return sm80::kTile.shared_bytes(); }
 
 extern "C" void problem_list(int experts, int columns, int trans_a, int* result) {
   const sm80::ProblemList list(experts, columns, trans_a);
