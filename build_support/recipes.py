@@ -8,6 +8,7 @@ from typing import NamedTuple
 from build_support import architectures, toolchain
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
+_ROUTING = ["routing/sort.cu", "routing/move.cu"]
 
 
 class Recipe(NamedTuple):
@@ -59,13 +60,17 @@ def cuda(folder: Folder) -> Recipe:
     defines = _built_for(" ".join(map(str, targets)))
     sources: dict[str, str] = {}
     if modern := [target.flag() for target in targets if target.sm >= 80]:
-        defines += " -DGROUPED_GEMM_SM80"
+        defines += " -DGROUPED_GEMM_SM80 -DGROUPED_GEMM_ROUTING"
         names = "cutlass_bf16.cu cutlass_fp16.cu cutlass.cu grouped_mm.cu"
         sources |= _sources(names, " ".join([device, *modern])) | _sources("persistent.cpp")
+        sources |= dict.fromkeys(_ROUTING, " ".join([device, *modern]))
     if any(target.sm == 90 for target in targets):
         defines += " -DGROUPED_GEMM_HOPPER"
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
-        sources |= _sources("hopper_bf16.cu hopper_fp16.cu", f"{device} {hopper} -Xptxas -v")
+        # The slowest to compile, so they go first.
+        sources = (
+            _sources("hopper_bf16.cu hopper_fp16.cu", f"{device} {hopper} -Xptxas -v") | sources
+        )
         sources |= _sources("tensor_map.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")

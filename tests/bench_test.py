@@ -34,7 +34,7 @@ def test_a_run_gives_a_table_json_and_a_plot(tmp_path, capsys, monkeypatch):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     report = json.loads(out)
     assert (report["version"], report["scaled_down"], len(report["cases"])) == (1, True, 6)
-    ratios = [c["seconds"]["dense"] / c["seconds"]["grouped_gemm"] for c in report["cases"]]
+    ratios = [c["seconds"]["baseline"] / c["seconds"]["grouped_gemm"] for c in report["cases"]]
     assert report["mean"]["grouped_gemm"] == pytest.approx(math.prod(ratios) ** (1 / 6))
     assert f"{report['mean']['torch.mm loop']:.3f}" in err
 
@@ -43,8 +43,24 @@ def test_quick_races_only_ours_and_dense(capsys):
     main([*TINY, "--tokens", "3", "--quick", "--json"])
     assert set(json.loads(capsys.readouterr().out)["cases"][0]["seconds"]) == {
         "grouped_gemm",
-        "dense",
+        "baseline",
     }
+
+
+@pytest.mark.parametrize(
+    ("suite", "cases"),
+    [
+        ("layer", ["layer"]),
+        ("decode", ["T=1", "T=16", "T=128"]),
+        ("routing", ["gather", "combine"]),
+    ],
+)
+def test_the_other_suites(suite, cases, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    main([*TINY, "--tokens", "50", "--suite", suite, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert [case["case"] for case in report["cases"]] == cases
+    assert report["mean"]["grouped_gemm"] > 0
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

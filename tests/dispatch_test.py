@@ -31,7 +31,7 @@ def simulate(monkeypatch):
             architectures=built.split(),
             driver=lambda: (driver, 0),
             set_torch_library=lambda path: None,
-            **{"hopper_gmm": None} if "9.0" in built else {},
+            **{"hopper_bf16": None} if "9.0" in built else {},
         )
         properties = types.SimpleNamespace(name="Simulated", total_memory=2**33, gcnArchName="gfx")
         monkeypatch.setitem(sys.modules, "_grouped_gemm_kernels", None if missing else module)

@@ -6,10 +6,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional as F
 
-from grouped_gemm import Activation, mlp, moe
-from grouped_gemm.functional._routing import sort_slots
+from grouped_gemm import mlp
+from layer_support import (
+    ACTIVATIONS,
+    SIZES,
+    E,
+    H,
+    keywords,
+    reference_mlp,
+    reference_moe,
+    routed,
+    routing,
+    weights,
+)
 from support import (
     FP32,
     Target,
@@ -23,73 +33,6 @@ from support import (
     reference_gmm,
     with_gradients,
 )
-
-SIZES = [40, 0, 1, 90]
-H, INTERMEDIATE, E = 72, 40, len(SIZES)
-
-
-def gated(function, gate=0):
-    return lambda x: function(x.chunk(2, -1)[gate]) * x.chunk(2, -1)[1 - gate]
-
-
-def gpt_oss(x):
-    gate, up = x[..., ::2].clamp(max=1.5), x[..., 1::2].clamp(-1.5, 1.5)
-    return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
-
-
-swiglu = gated(F.silu)
-# What is passed, what it means, and how many rows of `up` make one of the result.
-ACTIVATIONS = [
-    ("relu", F.relu, 1),
-    ("relu2", lambda x: F.relu(x) ** 2, 1),
-    ("gelu", F.gelu, 1),
-    ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), 1),
-    ("silu", F.silu, 1),
-    ("swiglu", swiglu, 2),
-    ("geglu", gated(F.gelu), 2),
-    ("reglu", gated(F.relu), 2),
-    (Activation("swiglu", order="up_first"), gated(F.silu, gate=1), 2),
-    (Activation("swiglu", order="interleaved", alpha=1.702, limit=1.5, up_offset=1), gpt_oss, 2),
-    (torch.cos, torch.cos, 1),
-    (gated(torch.tanh), gated(torch.tanh), 2),
-]
-
-
-def weights(target, ratio=2, experts=(E,), hidden=H, intermediate=INTERMEDIATE):
-    """up, down, up_bias and down_bias, scaled to keep activations near 1."""
-    return [
-        target.randn(*experts, ratio * intermediate, hidden, scale=max(hidden, 1) ** -0.5),
-        target.randn(*experts, hidden, intermediate, scale=max(intermediate, 1) ** -0.5),
-        *target.biases(*experts, ratio * intermediate),
-        *target.biases(*experts, hidden),
-    ]
-
-
-def keywords(target, up, down, up_bias=None, down_bias=None):
-    named = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
-    return named | {"backend": target.backend}
-
-
-def reference_mlp(x, up, down, up_bias=None, down_bias=None, activation=swiglu):
-    return F.linear(activation(F.linear(x, up, up_bias)), down, down_bias)
-
-
-def reference_moe(x, ids, slot_weights, *parameters):
-    """Every expert on every token, then each slot picks its own."""
-    per_expert = [reference_mlp(x, *expert) for expert in zip(*parameters, strict=True)]
-    outputs = torch.stack([*per_expert, torch.zeros_like(x)], -2)
-    index = (ids.long() % outputs.shape[-2]).unsqueeze(-1).expand(*ids.shape, x.shape[-1])
-    return (outputs.gather(-2, index) * slot_weights.unsqueeze(-1)).sum(-2).to(x.dtype)
-
-
-def routed(target, ids):
-    return lambda x, w, *rest: moe(x, ids, w, **keywords(target, *rest))
-
-
-def routing(target, *shape):
-    """With dropped slots of both kinds, and repeated experts."""
-    ids = torch.randint(-1, E + 1, shape, device=target.device)
-    return ids, torch.rand(shape, device=target.device)
 
 
 @each_backend_and_type
@@ -116,12 +59,13 @@ def test_dense_mlp(target, leading):
 
 
 @each_backend
-def test_mlp_ignores_unused_rows(target):
+@pytest.mark.parametrize("biased", [False, True])
+def test_mlp_ignores_unused_rows(target, biased):
     def ours(x, w, *rest):
         return mlp(x, batch_sizes=torch.tensor(SIZES), row_weights=w, **keywords(target, *rest))
 
     rows = sum(SIZES) + 5
-    inputs = [target.randn(rows, H), target.randn(rows).float(), *weights(target)]
+    inputs = [target.randn(rows, H), target.randn(rows).float(), *weights(target)[: 2 + 2 * biased]]
     clean, grad = with_gradients(ours, inputs)
     for x in (*inputs[:2], grad):
         x[-5:] = math.nan
@@ -184,11 +128,6 @@ def test_moe_on_meta_tensors():
     inputs = [meta.randn(5, H), w, *weights(meta)]
     results, _ = with_gradients(routed(meta, ids), inputs)
     assert [x.shape for x in results] == [x.shape for x in [inputs[0], *inputs]]
-
-
-@each_backend
-def test_opcheck_of_the_sort(target):
-    torch.library.opcheck(sort_slots, (routing(target, 9, 2)[0], E))
 
 
 @each_kernel

@@ -63,6 +63,13 @@ _OTHER_TYPES = [
     ("torch", "cuda", FP32),
     *(("torch", "cpu", dtype) for dtype in (FP16, FP32, FP64)),
 ]
+on_hopper_in_both_types = _targets(("hopper", "cuda", BF16), ("hopper", "cuda", FP16))
+each_routing = _targets(
+    *(("cutlass", "cuda", dtype) for dtype in (BF16, FP16, FP32, FP64)),
+    ("torch", "cuda", BF16),
+    ("torch", "cpu", BF16),
+    ("torch", "cpu", FP64),
+)
 KERNELS_HERE = [name for name, *_ in _KERNELS if CAPABILITY and _runs_here(name)]
 on_hopper = _targets(("hopper", "cuda", BF16))
 each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU

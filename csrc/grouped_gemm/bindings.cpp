@@ -1,49 +1,34 @@
 // The Python module. It never sees torch: a tensor arrives as (address, type, shape, strides).
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <optional>
-#include <tuple>
-#include <vector>
-
 #include "grouped_gemm/blaslt.hpp"
+#include "grouped_gemm/casters.hpp"
 #include "grouped_gemm/cutlass.hpp"
 #include "grouped_gemm/grouped_mm.hpp"
 #include "grouped_gemm/hopper.hpp"
 #include "grouped_gemm/platform.hpp"
+#include "routing/routing.hpp"
 
 namespace py = pybind11;
 
 namespace grouped_gemm {
 namespace {
 
-using Tensor = std::tuple<uintptr_t, int, std::vector<int64_t>, std::vector<int64_t>>;
-
-Stack to_stack(const Tensor& tensor) {
-  const auto& [address, dtype, shape, strides] = tensor;
-  auto from_end = [](const std::vector<int64_t>& values, size_t i, int64_t missing) {
-    return i < values.size() ? values[values.size() - 1 - i] : missing;
-  };
-  return {reinterpret_cast<void*>(address),
-          static_cast<DType>(dtype),
-          from_end(shape, 2, 1),
-          from_end(shape, 1, 1),
-          from_end(shape, 0, 1),
-          from_end(strides, 2, 0),
-          from_end(strides, 1, 0),
-          from_end(strides, 0, 0)};
+// Binds a function that works on a device, which Python has made torch's current one.
+template <class Result, class Where, class... Rest>
+void bind(py::module_& module, const std::string& name, Result (*function)(const Where&, Rest...)) {
+  module.def(name.c_str(), [function](const Where& where, Rest... rest) {
+    // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
+    const py::gil_scoped_release unlocked;
+    // A new thread, such as autograd's, may have no context yet.
+    check(GPU_CALL(SetDevice)(where.device), "selecting the device");
+    return function(where, rest...);
+  });
 }
 
-// Every back end is bound with this signature. Python has made `device` torch's current one.
-template <void (*Gmm)(const Problem&)>
-void run(const Tensor& a, const Tensor& b, const Tensor& sizes, const std::optional<Tensor>& bias,
-         const Tensor& out, bool trans_a, bool accumulate, bool tf32, uintptr_t scratch, int device,
-         uintptr_t stream) {
-  // A new thread, such as autograd's, may have no context yet.
-  check(GPU_CALL(SetDevice)(device), "selecting the device");
-  Gmm({to_stack(a), to_stack(b), to_stack(sizes), bias ? to_stack(*bias) : Stack{}, to_stack(out),
-       trans_a, accumulate, tf32, reinterpret_cast<void*>(scratch), device,
-       reinterpret_cast<void*>(stream)});
+template <DType dtype>
+void bind_hopper(py::module_ module) {
+  bind(module, "gmm", hopper::Products<dtype>::gmm);
+  bind(module, "activate", hopper::Products<dtype>::activate);
+  bind(module, "differentiate", hopper::Products<dtype>::differentiate);
 }
 
 }  // namespace
@@ -51,10 +36,8 @@ void run(const Tensor& a, const Tensor& b, const Tensor& sizes, const std::optio
 
 PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   using namespace grouped_gemm;
-  // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
-  const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("set_torch_library", set_torch_library);
-  module.def("blaslt_gmm", run<blaslt::gmm>, unlocked);
+  bind(module, "blaslt_gmm", blaslt::gmm);
   module.attr("blaslt_scratch_bytes") = blaslt::kScratchBytes;
 
 #ifdef __HIP_PLATFORM_AMD__
@@ -72,14 +55,22 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   module.attr("architectures") = py::str(GROUPED_GEMM_ARCHITECTURES).attr("split")();
 
 #ifdef GROUPED_GEMM_SM80
-  module.def("cutlass_gmm", run<sm80::gmm>, unlocked);
+  bind(module, "cutlass_gmm", sm80::gmm);
   module.def("cutlass_scratch_bytes", [](int experts, int columns, bool trans_a) {
     return sm80::ProblemList(experts, columns, trans_a).bytes();
   });
-  module.def("grouped_mm_find_ends", run<grouped_mm::find_ends>, unlocked);
-  module.def("grouped_mm_zero_gaps", run<grouped_mm::zero_gaps>, unlocked);
+  bind(module, "grouped_mm_find_ends", grouped_mm::find_ends);
+  bind(module, "grouped_mm_zero_gaps", grouped_mm::zero_gaps);
 #endif
 #ifdef GROUPED_GEMM_HOPPER
-  module.def("hopper_gmm", run<hopper::gmm>, unlocked);
+  bind_hopper<DType::kBFloat16>(module.def_submodule("hopper_bf16"));
+  bind_hopper<DType::kFloat16>(module.def_submodule("hopper_fp16"));
+#endif
+#ifdef GROUPED_GEMM_ROUTING
+  bind(module, "sort_scratch_bytes", routing::sort_scratch_bytes);
+  bind(module, "sort", routing::sort);
+  bind(module, "gather", routing::gather);
+  bind(module, "combine", routing::combine);
+  bind(module, "dots", routing::dots);
 #endif
 }

@@ -1,17 +1,34 @@
-// The `hopper` back end. Each element type compiles in a file of its own, in parallel.
+// The `hopper` back end, and its fused products. All tensors are on the device and addressable by
+// TMA; b may be transposed unless trans_a. The scratch holds one int.
 #pragma once
 
+#include "cutlass_extensions/epilogue/activation.hpp"
 #include "grouped_gemm/problem.hpp"
 
 namespace grouped_gemm::hopper {
 
-void gmm_bf16(const Problem& problem);
-void gmm_fp16(const Problem& problem);
+// An operand that holds tokens: its row i is row slots[i] / top_k. Null slots mean no gather.
+struct Gather {
+  Stack slots;
+  int top_k = 1;
+  bool of_b = false;  // only with trans_a; otherwise it is a
+};
 
-// All tensors are on the device and addressable by TMA; b may be transposed unless trans_a.
-// The scratch holds one int.
-inline void gmm(const Problem& problem) {
-  (problem.a.dtype == DType::kBFloat16 ? gmm_bf16 : gmm_fp16)(problem);
-}
+// Each element type compiles in a file of its own, in parallel.
+template <DType dtype>
+struct Products {
+  // A gather needs trans_a, and an output of the inputs' type.
+  static void gmm(const Problem& problem, const Gather& gather);
+
+  // out [M, I] = row_weights * activation(pre), with pre = a @ b + bias. Null tensors are left out.
+  // These and the next function's tensors are contiguous, with widths that are multiples of 8.
+  static void activate(const Problem& problem, const Gather& gather, const Activation& activation,
+                       const Stack& pre, const Stack& row_weights);
+
+  // See cutlass_extensions/epilogue/differentiate.cuh. out holds the partial sums.
+  static void differentiate(const Problem& problem, const Gather& gather,
+                            const Activation& activation, const Stack& pre,
+                            const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);
+};
 
 }  // namespace grouped_gemm::hopper

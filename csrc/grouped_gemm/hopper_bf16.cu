@@ -1,6 +1,3 @@
-#include "grouped_gemm/hopper.hpp"
-#include "grouped_gemm/hopper_launch.cuh"
+#include "grouped_gemm/hopper_fused_launch.cuh"
 
-void grouped_gemm::hopper::gmm_bf16(const Problem& problem) {
-  launch_element<cutlass::bfloat16_t>(problem);
-}
+template struct grouped_gemm::hopper::Products<grouped_gemm::DType::kBFloat16>;

@@ -1,53 +1,70 @@
 // Turns a Problem into the Hopper kernel's parameters, and launches it.
 #pragma once
 
-#include "cutlass_extensions/epilogue/bias_epilogue.cuh"
+#include "cutlass_extensions/epilogue/epilogue.cuh"
+#include "cutlass_extensions/epilogue/staged_store.cuh"
 #include "cutlass_extensions/kernel/kernel.cuh"
+#include "cutlass_extensions/mainloop/gather_loader.cuh"
 #include "cutlass_extensions/mainloop/mainloop.cuh"
 #include "cutlass_extensions/mainloop/tma_loader.cuh"
 #include "cutlass_extensions/scheduler/scheduler.cuh"
+#include "grouped_gemm/hopper.hpp"
 #include "grouped_gemm/persistent.hpp"
 #include "grouped_gemm/platform.hpp"
 #include "grouped_gemm/tensor_map.hpp"
 
 namespace grouped_gemm::hopper {
 
+template <DType dtype>
+using ElementOf =
+    std::conditional_t<dtype == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>;
+
 template <class Config>
-typename TmaLoader<Config>::Params loader_params(const Problem& problem) {
+typename TmaLoader<Config>::Params tma_params(const Problem& problem, const SlabMap& slabs) {
   using Loader = TmaLoader<Config>;
   typename Loader::Params params;
   Stack b = problem.b;
   if (Config::kDepthMajorFeatures) b = b.transposed();
-  params.features = (problem.trans_a ? ragged_map : stacked_map)(b, Loader::kFeatureBox);
-  for (int i = 0; i < Loader::kColumnMaps; ++i) {
+  if (Loader::kLoadsFeatures)
+    params.features = (problem.trans_a ? ragged_map : stacked_map)(b, kSlab);
+  for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
     params.columns[i] = ragged_map(problem.a, Loader::column_box(i));
   }
+  params.slabs = slabs;
   return params;
 }
 
 template <class Config>
-typename BiasEpilogue<Config>::Params epilogue_params(const Problem& problem) {
-  const auto map = problem.trans_a ? stacked_map : ragged_map;
-  return {{map(problem.out, StagedStore<Config>::kBoxRows), problem.accumulate},
-          static_cast<const typename Config::Element*>(problem.bias.data),
-          problem.bias.row_stride,
-          problem.bias.column_stride,
-          static_cast<int>(problem.groups()),
-          static_cast<int>(problem.out.columns)};
+typename GatherLoader<Config>::Params gather_params(const Problem& problem, const Gather& gather) {
+  const Stack& source = gather.of_b ? problem.b : problem.a;
+  return {static_cast<const char*>(source.data), source.row_stride * size_of(source.dtype),
+          static_cast<int>(source.columns), static_cast<const int*>(gather.slots.data),
+          static_cast<unsigned>(gather.top_k)};
 }
 
-template <class Config>
-void launch(const Problem& problem) {
+// `features` counts them as tiles do, which for paired slabs is not quite as b does.
+template <class Config, class Store>
+void launch(const Problem& problem, const Gather& gather, const typename Store::Params& store,
+            const SlabMap& slabs, int features) {
   using K =
-      Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>>, BiasEpilogue<Config>>;
-  const Extents extents{static_cast<int>(problem.groups()), static_cast<int>(problem.a.rows),
-                        static_cast<int>(problem.out.columns), static_cast<int>(problem.a.columns),
+      Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>, GatherLoader<Config>>,
+             Epilogue<Config, Store>>;
+  const int groups = problem.groups();
+  const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
+  const Extents extents{groups, rows, features, static_cast<int>(problem.a.columns),
                         problem.accumulate};
   const Tiling<Config> tiling{extents};
+  const Bias bias{problem.bias.data,
+                  problem.bias.row_stride,
+                  problem.bias.column_stride,
+                  groups,
+                  static_cast<int>(problem.bias.columns),
+                  slabs};
   int* counter = static_cast<int*>(problem.scratch);
-  const typename K::Params params{loader_params<Config>(problem),
-                                  epilogue_params<Config>(problem),
-                                  {tiling, problem.group_sizes(), counter}};
+  const typename K::Params params{
+      {tma_params<Config>(problem, slabs), gather_params<Config>(problem, gather)},
+      {store, bias},
+      {tiling, problem.group_sizes(), counter}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
 
@@ -56,23 +73,37 @@ void launch(const Problem& problem) {
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 
+template <class Element, class Output, Product product, Operand gathered = Operand::kNone>
+void launch_plain(const Problem& problem, const Gather& gather) {
+  using Config = KernelConfig<Element, Output, product, gathered>;
+  using Store = StagedStore<Config>;
+  const auto map = problem.trans_a ? stacked_map : ragged_map;
+  launch<Config, Store>(problem, gather, {map(problem.out, Store::kBoxRows), problem.accumulate},
+                        SlabMap::plain(), problem.out.columns);
+}
+
 template <class Element, class Output>
-void launch_product(const Problem& problem) {
+void launch_product(const Problem& problem, const Gather& gather) {
   if (problem.trans_a) {
-    launch<KernelConfig<Element, Output, Product::kWeightGradient>>(problem);
+    launch_plain<Element, Output, Product::kWeightGradient>(problem, gather);
   } else if (problem.b.column_stride == 1) {
-    launch<KernelConfig<Element, Output, Product::kWeightsKN>>(problem);
+    launch_plain<Element, Output, Product::kWeightsKN>(problem, gather);
   } else {
-    launch<KernelConfig<Element, Output, Product::kWeightsNK>>(problem);
+    launch_plain<Element, Output, Product::kWeightsNK>(problem, gather);
   }
 }
 
-template <class Element>
-void launch_element(const Problem& problem) {
-  if (problem.out.dtype == DType::kFloat32) {
-    launch_product<Element, float>(problem);
+template <DType dtype>
+void Products<dtype>::gmm(const Problem& problem, const Gather& gather) {
+  using Element = ElementOf<dtype>;
+  if (gather.slots.data && gather.of_b) {
+    launch_plain<Element, Element, Product::kWeightGradient, Operand::kFeatures>(problem, gather);
+  } else if (gather.slots.data) {
+    launch_plain<Element, Element, Product::kWeightGradient, Operand::kColumns>(problem, gather);
+  } else if (problem.out.dtype == DType::kFloat32) {
+    launch_product<Element, float>(problem, gather);
   } else {
-    launch_product<Element, Element>(problem);
+    launch_product<Element, Element>(problem, gather);
   }
 }
 

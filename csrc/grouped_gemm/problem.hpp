@@ -42,6 +42,12 @@ struct Stack {
   }
 };
 
+// Where work runs.
+struct Queue {
+  int device;
+  void* stream;
+};
+
 // One group's out = a @ b + bias.
 struct GroupProduct {
   Stack a, b, out;
@@ -51,14 +57,12 @@ struct GroupProduct {
 // Without trans_a: a [M, K], b [E, K, N], out [M, N], and bias [E, N] unless its data is null.
 // With trans_a:    a [M, K], b [M, N],    out [E, K, N].
 // sizes [E] is contiguous, and out is not empty.
-struct Problem {
+struct Problem : Queue {
   Stack a, b, sizes, bias, out;
   bool trans_a;
   bool accumulate;
   bool tf32;      // fp32 inputs may be rounded to TF32
   void* scratch;  // on the device; each back end says how much it needs
-  int device;
-  void* stream;
 
   GG_HOST_DEVICE int64_t groups() const { return sizes.columns; }
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import grouped_gemm
-from grouped_gemm.bench import gemm_suite, options, report, timing
-from grouped_gemm.bench.gemm_suite import Result, Settings
+from grouped_gemm.bench import options, report, timing
+from grouped_gemm.bench.suite import Result, Settings, Suite
 from grouped_gemm.bench.workloads import UsageError, Workload
 
 
@@ -25,6 +25,8 @@ def main(argv: list[str] | None = None) -> None:
 def _run(args: argparse.Namespace) -> None:
     workloads = options.workloads(args)
     options.check_outputs(args)
+    suite = options.SUITES[args.suite]
+    torch.manual_seed(0)
     console = Console(
         stderr=args.json == options.STDOUT, markup=False, emoji=False, highlight=False
     )
@@ -35,12 +37,18 @@ def _run(args: argparse.Namespace) -> None:
         device, dtype, name, method = torch.device("cpu"), torch.float32, "CPU", timing.CPU
         workloads = [workload.scaled_down() for workload in workloads]
         console.print("No GPU found: running a scaled-down suite, which says nothing of GPU speed.")
-    title = f"GEMM suite, {name}, {str(dtype).removeprefix('torch.')}, torch {torch.__version__}"
+    kind = str(dtype).removeprefix("torch.")
+    title = f"{suite.name} suite, {name}, {kind}, torch {torch.__version__}"
     console.print(title)
 
-    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend))
-    results = _measure(workloads, settings, console)
-    console.print(report.table(results), *report.absences(results), sep="\n")
+    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend), args.kernels)
+    results = _measure(suite, workloads, settings, console)
+    console.print(
+        *report.detail_tables(results),
+        report.table(suite, results),
+        *report.absences(results),
+        sep="\n",
+    )
 
     if args.json:
         setup = {
@@ -51,31 +59,33 @@ def _run(args: argparse.Namespace) -> None:
             "scaled_down": not gpu,
             "method": method._asdict(),
         }
-        text = json.dumps(report.document(results, workloads, setup), indent=1)
+        text = json.dumps(report.document(suite, results, workloads, setup), indent=1)
         if args.json == options.STDOUT:
             print(text)
         else:
             args.json.write_text(text + "\n")
     if args.plot:
-        report.plot(results, title, args.plot)
+        report.plot(suite, results, title, args.plot)
 
 
-def _measure(workloads: list[Workload], settings: Settings, console: Console) -> list[Result]:
+def _measure(
+    suite: Suite, workloads: list[Workload], settings: Settings, console: Console
+) -> list[Result]:
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}", markup=False)
     results: list[Result] = []
     # Without auto_refresh, no thread competes with the timed calls for the interpreter.
     with Progress(*columns, label, console=console, transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("", total=len(workloads) * gemm_suite.CASES_PER_WORKLOAD)
+        task = progress.add_task("", total=len(workloads) * suite.cases)
         for w in workloads:
-            for result in gemm_suite.run(w, settings):
+            for result in suite.run(w, settings):
                 results.append(result)
                 progress.update(
                     task, advance=1, description=f"{w.name} {result.case}", refresh=True
                 )
-            mean, *_ = report.ratios(results[-gemm_suite.CASES_PER_WORKLOAD :]).values()
+            mean, *_ = report.ratios(results[-suite.cases :]).values()
             shape = f"H={w.hidden} I={w.intermediate} E={w.experts} rows={w.rows}"
-            console.print(f"{w.name} ({shape}): {mean:.3f} of dense")
+            console.print(f"{w.name} ({shape}): {mean:.3f} of {suite.baseline}")
     return results
 
 

@@ -8,35 +8,12 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import gmm
-from grouped_gemm.bench.timing import Method, race
+from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
+from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import Workload
 from grouped_gemm.dispatch import BACKENDS
 
-OURS, DENSE = "grouped_gemm", "dense"
-AUTO = "auto"
 PASSES = ("forward", "input grad", "weight grad")
-CASES_PER_WORKLOAD = 2 * len(PASSES)
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: torch.device
-    dtype: torch.dtype
-    method: Method
-    peers: bool
-    backends: tuple[str, ...] = (AUTO,)
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: str
-    case: str
-    flops: int
-    seconds: dict[str, float]
-    absent: dict[str, str]  # why a peer has no time
-
-    def ratio(self, contender: str) -> float:
-        return self.seconds[DENSE] / self.seconds[contender]
 
 
 @dataclass(frozen=True)
@@ -60,10 +37,14 @@ class Case:
     def flops(self) -> int:
         return 2 * self.a.numel() * self.b.shape[-1]
 
-    def ours(self, backend: str = AUTO) -> Tensor:
-        if backend == AUTO:
-            return gmm(self.a, self.b, self.sizes, trans_a=self.trans_a)
-        sizes = self.host_sizes if BACKENDS[backend].READS_SIZES_ON_HOST else self.sizes
+    @property
+    def real_share(self) -> float:
+        """Of dense's rows, which are rounded up if they do not divide evenly."""
+        return self.a.numel() / self.dense_a.numel()
+
+    def ours(self, backend: str | None = None) -> Tensor:
+        on_host = backend is not None and BACKENDS[backend].READS_SIZES_ON_HOST
+        sizes = self.host_sizes if on_host else self.sizes
         return gmm(self.a, self.b, sizes, trans_a=self.trans_a, backend=backend)
 
     def dense(self) -> Tensor:
@@ -92,11 +73,7 @@ def cases(workload: Workload, settings: Settings) -> Iterator[Case]:
     sizes = host_sizes.to(settings.device), host_sizes
     groups = min(workload.experts, rows)
     each = -(-rows // groups)
-    generator = torch.Generator(settings.device).manual_seed(0)
-
-    def randn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=settings.device, dtype=settings.dtype)
-
+    randn = settings.randn
     for name, k, n in (("up", hidden, 2 * intermediate), ("down", intermediate, hidden)):
         x, grad, w = randn(groups, each, k), randn(groups, each, n), randn(workload.experts, n, k)
         x_rows, grad_rows = x.flatten(0, 1)[:rows], grad.flatten(0, 1)[:rows]
@@ -109,8 +86,7 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
     for case in cases(workload, settings):
         contenders, absent = _checked_contenders(case, settings)
         seconds = race(contenders, settings.method, settings.device)
-        # Rows that do not divide evenly were rounded up for dense.
-        seconds[DENSE] *= case.a.numel() / case.dense_a.numel()
+        seconds[BASELINE] *= case.real_share
         yield Result(workload.name, case.name, case.flops, seconds, absent)
 
 
@@ -118,27 +94,20 @@ def _checked_contenders(
     case: Case, settings: Settings
 ) -> tuple[dict[str, Callable[[], Tensor]], dict[str, str]]:
     """The contenders whose results are right, and what kept each other one out."""
-    _verify(DENSE, case.dense()[-1], case.dense_a[-1].float() @ case.dense_b[-1].float())
+    verify("dense", [case.dense()[-1]], [case.dense_a[-1].float() @ case.dense_b[-1].float()])
     expected = case.loop(lambda a, b, out: out.copy_(a.float() @ b.float()))
     contenders: dict[str, Callable[[], Tensor]] = {}
-    for backend in settings.backends:
-        name = OURS if backend == AUTO else f"{OURS} {backend}"
-        contenders[name] = partial(case.ours, backend)
-        _verify(name, contenders[name](), expected)
-    contenders[DENSE] = case.dense
-    absent = {}
+
+    def enter(name: str, function: Callable[[], Tensor]) -> None:
+        verify(name, [function()], [expected])
+        contenders[name] = function
+
+    for name, backend in settings.ours().items():
+        enter(name, partial(case.ours, backend))
+    contenders[BASELINE] = case.dense
     peers = {"torch._grouped_mm": case.grouped_mm, "torch.mm loop": case.loop}
-    for name, peer in peers.items() if settings.peers else ():
-        try:
-            _verify(name, peer(), expected)
-            contenders[name] = peer
-        except (RuntimeError, AttributeError) as error:  # torch's op is not everywhere
-            absent[name] = str(error).partition("\n")[0]
-    return contenders, absent
+    checks = {name: partial(enter, name, peer) for name, peer in peers.items()}
+    return contenders, admit(checks if settings.peers else {})
 
 
-def _verify(name: str, result: Tensor, expected: Tensor) -> None:
-    """Allows a few roundings at the scale of each row's largest value."""
-    error = (result - expected).abs_().amax(-1)
-    if not (error <= expected.abs().amax(-1).clamp(min=1) / 32).all():
-        raise RuntimeError(f"{name} gave a wrong result, off by up to {error.max().item():.3g}")
+SUITE = Suite("gemm", "dense", "TFLOP/s", 2 * len(PASSES), run)

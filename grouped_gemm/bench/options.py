@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grouped_gemm.bench import files
-from grouped_gemm.bench.gemm_suite import AUTO
+from grouped_gemm.bench import bandwidth_suites, files, gemm_suite, layer_suite
+from grouped_gemm.bench.suite import AUTO
 from grouped_gemm.bench.workloads import (
     DEFAULT_SKEW,
     DEFAULT_TOKENS,
@@ -20,6 +20,15 @@ from grouped_gemm.bench.workloads import (
 from grouped_gemm.dispatch import BACKENDS
 from grouped_gemm.functional._checks import MAX_DIMENSION, MAX_EXPERTS
 
+SUITES = {
+    suite.name: suite
+    for suite in (
+        gemm_suite.SUITE,
+        layer_suite.SUITE,
+        bandwidth_suites.DECODE,
+        bandwidth_suites.ROUTING,
+    )
+}
 STDOUT = Path("-")
 _SHAPE = ("hidden", "intermediate", "experts", "top_k")
 _ROUTING = ("top_k", "tokens", "skew")
@@ -28,8 +37,9 @@ _ROUTING = ("top_k", "tokens", "skew")
 def parser() -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(
         prog="python -m grouped_gemm.bench",
-        description="Times an MoE layer's grouped products against dense ones of the same FLOPs.",
+        description="Times an MoE layer and its grouped products against what the GPU can do.",
     )
+    result.add_argument("--suite", choices=SUITES, default="gemm", help="default: gemm")
     case = result.add_argument_group("what to time (default: all named workloads)")
     source = case.add_mutually_exclusive_group()
     source.add_argument(
@@ -49,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
     case.add_argument("--skew", type=float, help=f"routing imbalance; default: {DEFAULT_SKEW}")
     case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
     how = result.add_argument_group("how")
-    how.add_argument("--quick", action="store_true", help="only ours against dense, briefly")
+    how.add_argument("--quick", action="store_true", help="only ours against the baseline, briefly")
     how.add_argument(
         "--backend",
         nargs="+",
@@ -58,6 +68,9 @@ def parser() -> argparse.ArgumentParser:
         help="the back ends to race; default: gmm's own choice",
     )
     output = result.add_argument_group("output")
+    output.add_argument(
+        "--kernels", action="store_true", help="time each kernel of the layer suite"
+    )
     output.add_argument(
         "--json", nargs="?", type=Path, const=STDOUT, metavar="FILE", help="default: stdout"
     )
@@ -88,6 +101,10 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     """Flags override what a named workload or a config gives."""
     given = {key: value for key in {*_SHAPE, *_ROUTING} if (value := vars(args)[key]) is not None}
     sizes = files.read_sizes(args.sizes) if args.sizes else None
+    if args.kernels and args.suite != "layer":
+        raise UsageError("--kernels needs --suite layer")
+    if sizes and args.suite == "decode":
+        raise UsageError("the decode suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:
             raise UsageError(f"--sizes fixes the routing, so {_flags(clash)} cannot apply")

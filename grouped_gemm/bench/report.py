@@ -1,5 +1,6 @@
 """Shows results as a table, as JSON and as a plot."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import cycle
 from pathlib import Path
@@ -10,7 +11,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from grouped_gemm.bench.gemm_suite import DENSE, OURS, Result
+from grouped_gemm.bench.suite import BASELINE, OURS, Result, Suite
 from grouped_gemm.bench.workloads import Workload
 
 FORMAT_VERSION = 1
@@ -18,11 +19,11 @@ MEAN = "mean"
 
 
 def ratios(results: list[Result]) -> dict[str, float]:
-    """The geometric mean of the ratio to dense, for each contender that ran every case."""
+    """The geometric mean of the ratio to the baseline, for each contender that ran every case."""
     return {
         name: geometric_mean(result.ratio(name) for result in results)
         for name in results[0].seconds
-        if name != DENSE and all(name in result.seconds for result in results)
+        if name != BASELINE and all(name in result.seconds for result in results)
     }
 
 
@@ -34,33 +35,65 @@ def by_workload(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def _rows(results: list[Result]) -> list[tuple[str, list[Result]]]:
-    """One row per workload, or per case if there is only one workload; then all of them."""
-    groups = by_workload(results)
-    rows = list(groups.items()) if len(groups) > 1 else [(r.case, [r]) for r in results]
-    return [*rows, (MEAN, results)]
+    """One row per workload; one per case, if there is one workload or few cases; then the mean."""
+    workloads = by_workload(results)
+    cases: dict[str, list[Result]] = {}
+    for result in results:
+        cases.setdefault(result.case, []).append(result)
+    if len(workloads) == 1 and len(cases) > 1:
+        workloads = {}
+    elif not 1 < len(cases) <= 3:
+        cases = {}
+    return [*workloads.items(), *cases.items(), (MEAN, results)]
 
 
-def _teraflops(results: list[Result], name: str) -> float:
-    return geometric_mean(result.flops / result.seconds[name] / 1e12 for result in results)
+def _rate(results: list[Result], name: str) -> float:
+    return geometric_mean(result.work / result.seconds[name] / 1e12 for result in results)
 
 
 def _contenders(results: list[Result]) -> list[str]:
     names = (name for result in results for name in (*result.seconds, *result.absent))
-    return [name for name in dict.fromkeys(names) if name != DENSE]
+    return [name for name in dict.fromkeys(names) if name != BASELINE]
 
 
-def table(results: list[Result]) -> Table:
+def table(suite: Suite, results: list[Result]) -> Table:
     names = _contenders(results)
-    shown = Table(title="Speed as a ratio to dense (higher is better)", box=box.SIMPLE_HEAD)
-    shown.add_column(no_wrap=True)
-    for heading in ("dense\nTFLOP/s", *names):
-        shown.add_column(heading, justify="right")
+    shown = _table(f"Speed as a ratio to {suite.baseline}")
+    for heading in (f"{suite.baseline}\n{suite.unit}", *names):
+        shown.add_column(heading, justify="right", min_width=max(map(len, heading.split())))
     for label, group in _rows(results):
         means = ratios(group)
         cells = [f"{means[name]:.3f}" if name in means else "n/a" for name in names]
         style = "bold" if group is results else None
-        shown.add_row(Text(label), f"{_teraflops(group, DENSE):.3g}", *cells, style=style)
+        shown.add_row(Text(label), f"{_rate(group, BASELINE):.3g}", *cells, style=style)
     return shown
+
+
+def _table(title: str) -> Table:
+    shown = Table(title=Text(title), box=box.SIMPLE_HEAD)
+    shown.add_column(no_wrap=True)
+    return shown
+
+
+def detail_tables(results: list[Result]) -> Iterator[Table]:
+    """Figures by contender share a table. Those by kernel differ for each workload."""
+    for title, first in results[0].details.items():
+        if any(name.startswith(OURS) for name in first):
+            shown = _table(title)
+            for name in first:
+                shown.add_column(name, justify="right")
+            for result in results:
+                figures = result.details[title]
+                cells = [f"{figures[name]:.0f}" if name in figures else "n/a" for name in first]
+                shown.add_row(Text(result.workload), *cells)
+            yield shown
+            continue
+        for result in results:
+            shown = _table(f"{title}: {result.workload}")
+            shown.add_column(justify="right")
+            for name, value in result.details[title].items():
+                shown.add_row(Text(name), f"{value:.1f}")
+            yield shown
 
 
 def absences(results: list[Result]) -> list[str]:
@@ -69,12 +102,12 @@ def absences(results: list[Result]) -> list[str]:
 
 
 def document(
-    results: list[Result], workloads: list[Workload], setup: dict[str, Any]
+    suite: Suite, results: list[Result], workloads: list[Workload], setup: dict[str, Any]
 ) -> dict[str, Any]:
     groups = by_workload(results)
     return {
         "version": FORMAT_VERSION,
-        "suite": "gemm",
+        "suite": suite.name,
         **setup,
         MEAN: ratios(results),
         "workloads": [{**asdict(w), MEAN: ratios(groups[w.name])} for w in workloads],
@@ -82,7 +115,7 @@ def document(
     }
 
 
-def plot(results: list[Result], title: str, path: Path) -> None:
+def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows, names = _rows(results), _contenders(results)
@@ -98,9 +131,9 @@ def plot(results: list[Result], title: str, path: Path) -> None:
         bars = axes.bar(places, heights, width, label=name, color=color)
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 * (len(names) > 3))
     axes.margins(x=0.01, y=0.1)
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="dense torch.bmm")
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label=suite.baseline)
     axes.set_xticks(range(len(rows)), [label for label, _ in rows], fontsize=8, parse_math=False)
-    axes.set_ylabel("speed / dense")
+    axes.set_ylabel(f"speed / {suite.baseline}")
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names) + 1, frameon=False)

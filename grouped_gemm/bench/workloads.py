@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 DEFAULT_SKEW = 0.25
 DEFAULT_TOKENS = 8192
@@ -31,14 +32,20 @@ class Workload:
     def with_sizes(self, sizes: list[int]) -> "Workload":
         return replace(self, experts=len(sizes), top_k=1, tokens=sum(sizes), recorded=tuple(sizes))
 
-    def sizes(self) -> list[int]:
-        """Rows per expert: the top k of noise plus a preference that all tokens share."""
-        if self.recorded is not None:
-            return list(self.recorded)
+    def routing(self) -> tuple[Tensor, Tensor]:
+        """Expert ids and weights: the top k of noise plus a preference that all tokens share."""
         generator = torch.Generator().manual_seed(0)
+        if self.recorded is not None:
+            ids = torch.repeat_interleave(torch.tensor(self.recorded))
+            shuffled = ids[torch.randperm(len(ids), generator=generator)]
+            return shuffled.unsqueeze(1), torch.ones(len(ids), 1)
         logits = torch.randn(self.tokens, self.experts, generator=generator)
         logits += self.skew * torch.randn(self.experts, generator=generator)
-        return logits.topk(self.top_k).indices.flatten().bincount(minlength=self.experts).tolist()
+        top = logits.topk(self.top_k)
+        return top.indices, top.values.softmax(-1)
+
+    def sizes(self) -> list[int]:
+        return self.routing()[0].flatten().bincount(minlength=self.experts).tolist()
 
     def scaled_down(self) -> "Workload":
         """Small enough for a CPU, with as many experts."""

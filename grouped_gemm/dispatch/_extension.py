@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,28 +29,30 @@ def scratch(problem: Problem, size: int) -> Tensor:
     return problem.out.new_empty(size, dtype=torch.uint8)
 
 
-def launch(function: Callable[..., None], problem: Problem, scratch: Tensor) -> None:
+def launch(function: Callable[..., None], problem: Problem, scratch: Tensor, *rest: object) -> None:
     """Calls a compiled back end on the problem's device and torch's current stream there."""
     a, b, sizes, bias, out, trans_a, accumulate = problem
     device = out.get_device()
+    tf32 = a.dtype == torch.float32 and _allows_tf32()
+    tensors = raw(a), raw(b), raw(sizes), raw(bias), raw(out)
     with torch.cuda.device(device):
-        function(
-            _raw(a),
-            _raw(b),
-            _raw(sizes),
-            None if bias is None else _raw(bias),
-            _raw(out),
-            trans_a,
-            accumulate,
-            a.dtype == torch.float32 and _allows_tf32(),
-            scratch.data_ptr(),
-            device,
-            torch._C._cuda_getCurrentRawStream(device),
-        )
+        function((_queue(device), *tensors, trans_a, accumulate, tf32, scratch.data_ptr()), *rest)
 
 
-def _raw(tensor: Tensor) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:
+    """Likewise for any other compiled function."""
+    with torch.cuda.device(device):
+        return function(_queue(device), *arguments)
+
+
+def raw(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...], tuple[int, ...]] | None:
+    if tensor is None:
+        return None
     return tensor.data_ptr(), _CODES[tensor.dtype], tensor.shape, tensor.stride()
+
+
+def _queue(device: int) -> tuple[int, int]:
+    return device, torch._C._cuda_getCurrentRawStream(device)
 
 
 def _allows_tf32() -> bool:

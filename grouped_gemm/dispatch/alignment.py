@@ -22,7 +22,7 @@ def with_aligned_inputs(
     A transposed stack `out` becomes a plain one, by exchanging a and b.
     """
     a, b, sizes, bias, out, trans_a, accumulate = problem
-    if exchange := trans_a and _is_transposed(out):
+    if exchange := exchanges(problem):
         a, b, out = b, a, out.mT
     a = aligned(a, distinct_lines)
     if trans_a or not _is_transposed(b):
@@ -31,6 +31,10 @@ def with_aligned_inputs(
         b = aligned(b.mT, distinct_lines).mT
     result = run(Problem(a, b, sizes, bias, out, trans_a, accumulate))
     return result.mT if exchange and result is not None else result
+
+
+def exchanges(problem: Problem) -> bool:
+    return problem.trans_a and _is_transposed(problem.out)
 
 
 def with_aligned_output(problem: Problem, fill: Run) -> Tensor | None:

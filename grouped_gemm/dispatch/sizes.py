@@ -14,7 +14,22 @@ def host_may_check(values: Tensor) -> bool:
     return blocking and not torch.cuda.is_current_stream_capturing()
 
 
-def check(sizes: Tensor, rows: int) -> None:
+def prepare(sizes: Tensor, rows: Tensor, host_reader: str | None = None) -> Tensor:
+    """The sizes of `rows`: on the host if a back end that reads them there is named."""
+    if host_reader or not sizes.is_cuda:
+        if rows.is_cuda and torch.cuda.is_current_stream_capturing():
+            cause = f"backend {host_reader!r} reads them" if host_reader else "they are"
+            raise ValueError(
+                f"A CUDA graph would replay stale batch_sizes, since {cause} on the host; "
+                "expected sizes on the GPU, and a back end that reads them there"
+            )
+        sizes = sizes.cpu()
+    if host_may_check(sizes):
+        _check(sizes, rows.shape[0])
+    return sizes if host_reader else _on_device(sizes, rows.device)
+
+
+def _check(sizes: Tensor, rows: int) -> None:
     values = sizes.tolist()
     if min(values, default=0) < 0:
         index = values.index(min(values))
@@ -23,7 +38,7 @@ def check(sizes: Tensor, rows: int) -> None:
         raise ValueError(f"batch_sizes sum to {sum(values)}; expected at most the {rows} rows")
 
 
-def on_device(sizes: Tensor, device: torch.device) -> Tensor:
+def _on_device(sizes: Tensor, device: torch.device) -> Tensor:
     """Contiguous sizes on `device`, without a synchronisation."""
     if sizes.is_cuda:
         return sizes.contiguous()

@@ -57,6 +57,11 @@ class Activation:
     def gated(self) -> bool:
         return self.name in _GATES
 
+    def _parts(self) -> tuple[str, str | None, float, float | None, float]:
+        """f's name, the order if there is a gate, and the three numbers."""
+        function, order = _GATES.get(self.name, self.name), self.order if self.gated else None
+        return function, order, self.alpha, self.limit, self.up_offset
+
     def __call__(self, x: Tensor) -> Tensor:
         if not self.gated:
             return self._function(x)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from grouped_gemm import dispatch
 from grouped_gemm.functional import _checks as check
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
+from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._gmm import gmm
 
 
@@ -41,6 +42,9 @@ def mlp(
         check.batch_sizes(batch_sizes, up.shape[0], x.device)
     if row_weights is not None:
         check_weights("row_weights", row_weights, x, dtype, [("rows", n) for n in x.shape[:-1]])
+    if batch_sizes is not None and fuses(x, down, x.shape[0], function, dtype, backend):
+        inputs = [x, up, down, up_bias, down_bias]
+        return fused_mlp(inputs, row_weights, batch_sizes, None, None, function, dtype)
 
     hidden = function(_project(x, up, up_bias, batch_sizes, backend))
     if hidden.shape[-1] != down.shape[-1]:

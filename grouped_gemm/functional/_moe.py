@@ -2,13 +2,14 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from grouped_gemm.dispatch.routing import weight_dtype
 from grouped_gemm.functional import _checks as check
 from grouped_gemm.functional._activation import ActivationLike, resolve
+from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._mlp import check_mlp, check_weights, mlp
-from grouped_gemm.functional._routing import Spread, sort_slots
+from grouped_gemm.functional._routing import combine, gather, sort_slots
 
 
 def moe(
@@ -39,14 +40,18 @@ def moe(
     check.shape("expert_ids", expert_ids, [*leading, ("top_k", None)])
     tokens, top_k = math.prod(x.shape[:-1]), expert_ids.shape[-1]
     check_weights("expert_weights", expert_weights, x, dtype, [*leading, ("top_k", top_k)])
-    experts, hidden = up.shape[0], x.shape[-1]
+    count = tokens * top_k
+    if count > check.MAX_DIMENSION:
+        raise ValueError(f"expert_ids has {count} slots; expected at most {check.MAX_DIMENSION}")
 
-    slots, rows, sizes = sort_slots(expert_ids, experts)
-    sorted_x = Spread.apply(
-        x.to(dtype).reshape(tokens, hidden), slots // max(top_k, 1), rows.view(tokens, top_k)
-    )
-    sorted_y = mlp(
-        sorted_x,
+    slots, rows, sizes = sort_slots(expert_ids.reshape(tokens, top_k), up.shape[0], backend)
+    flat = x.to(dtype).reshape(tokens, x.shape[-1])
+    weights = expert_weights.reshape(tokens, top_k).to(weight_dtype(dtype))
+    if fuses(x, down, count, function, dtype, backend):
+        inputs = [flat, up, down, up_bias, down_bias]
+        return fused_mlp(inputs, weights, sizes, slots, rows, function, dtype).view(x.shape)
+    y = mlp(
+        gather(flat, rows, None, count, True, backend),
         up,
         down,
         sizes,
@@ -55,8 +60,4 @@ def moe(
         activation=function,
         backend=backend,
     )
-    y = Spread.apply(sorted_y, rows, slots.unsqueeze(1)).view(*expert_ids.shape, hidden)
-    kept = (expert_ids >= 0) & (expert_ids < experts)
-    # The products stay in fp32 until they are summed.
-    weights = torch.where(kept, expert_weights, 0).to(torch.promote_types(dtype, torch.float32))
-    return (y * weights.unsqueeze(-1)).sum(-2).to(dtype)
+    return combine(y, rows, weights, count, True, backend).view(x.shape)

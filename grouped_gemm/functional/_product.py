@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import dispatch
-from grouped_gemm.functional._library import LIBRARY
+from grouped_gemm.functional._library import define
 
 _OPERANDS = "Tensor a, Tensor b, Tensor sizes, Tensor? bias, bool trans_a, str? backend"
-# `order` lists the result's dimensions as they lie in memory, outermost first.
-LIBRARY.define(f"product({_OPERANDS}, ScalarType dtype, int[]? order) -> Tensor")
-LIBRARY.define(f"product_into({_OPERANDS}, Tensor(a!) result, bool accumulate) -> ()")
-product = torch.ops.grouped_gemm.product.default
-product_into = torch.ops.grouped_gemm.product_into.default
 
 
 def _allocate(
@@ -76,7 +71,7 @@ def _may_overlap(x: Tensor, y: Tensor) -> bool:
     return second.data_ptr() < end(first)
 
 
-def _memory_order(weight: Tensor) -> list[int]:
+def memory_order(weight: Tensor) -> list[int]:
     """Dimensions by falling stride. A broadcast one has no place in memory, so it goes first."""
     strides = weight.stride()
     broadcast = [dim for dim in range(3) if strides[dim] == 0]
@@ -86,7 +81,7 @@ def _memory_order(weight: Tensor) -> list[int]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, sizes, _, ctx.trans_a, ctx.backend, *_ = inputs
     ctx.dtype = a.dtype
-    ctx.order = _memory_order(b) if b.requires_grad and not ctx.trans_a else None
+    ctx.order = memory_order(b) if b.requires_grad and not ctx.trans_a else None
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, sizes)
 
 
@@ -110,8 +105,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_a, grad_b, None, grad_bias, None, None, None, None
 
 
-LIBRARY.impl("product", _product, "CompositeExplicitAutograd")
-LIBRARY.impl("product_into", _product_into, "CompositeExplicitAutograd")
-torch.library.register_fake(product, _allocate, lib=LIBRARY)
-torch.library.register_fake(product_into, lambda *arguments: None, lib=LIBRARY)
-torch.library.register_autograd(product, _backward, setup_context=_save, lib=LIBRARY)
+# `order` lists the result's dimensions as they lie in memory, outermost first.
+product = define(
+    f"product({_OPERANDS}, ScalarType dtype, int[]? order) -> Tensor",
+    _product,
+    _allocate,
+    (_save, _backward),
+)
+product_into = define(
+    f"product_into({_OPERANDS}, Tensor(a!) result, bool accumulate) -> ()",
+    _product_into,
+    lambda *arguments: None,
+)

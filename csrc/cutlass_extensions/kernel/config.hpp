@@ -12,6 +12,11 @@ inline constexpr int kSlab = 64;        // wgmma's M, and the 16-bit elements in
 inline constexpr int kSlabBytes = kSlab * kLineBytes;
 inline constexpr int kConsumers = 2;  // warpgroups
 
+// Where byte `byte` of line `line` lies in a swizzled slab.
+GG_HOST_DEVICE int swizzled(int line, int byte) {
+  return line * kLineBytes + (byte ^ (line % 8 * 16));
+}
+
 // The first of a pair of named barriers, one for each consumer.
 enum NamedBarriers { kMmaTurn = 0, kEpilogueTurn = 2, kStaging = 4 };
 
@@ -21,7 +26,9 @@ enum class Product {
   kWeightGradient,  // ragged depth
 };
 
-template <class Element_, class Output_, Product product>
+enum class Operand { kNone, kFeatures, kColumns };
+
+template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone>
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
@@ -30,6 +37,9 @@ struct KernelConfig {
   static constexpr Ragged kRagged =
       product == Product::kWeightGradient ? Ragged::kDepth : Ragged::kRows;
   static constexpr bool kDepthMajorFeatures = product == Product::kWeightsNK;
+  static constexpr Operand kGathered = gathered;
+  static constexpr int kGatherWarps = gathered == Operand::kNone ? 0 : 2;
+  static_assert(gathered != Operand::kFeatures || kRagged == Ragged::kDepth);
 
   // A block's tile, which one consumer warpgroup holds.
   static constexpr int kSlabs = 2;

@@ -1,6 +1,6 @@
 // The persistent grouped GEMM for sm_90a. A block has three warpgroups: in the first, one warp
-// loads and one schedules; the other two, the consumers, take alternate tiles, so that one's
-// epilogue hides under the other's MMAs.
+// loads, one schedules and two may gather; the other two, the consumers, take alternate tiles, so
+// that one's epilogue hides under the other's MMAs.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -47,6 +47,8 @@ struct Kernel {
         produce(params, storage);
       } else if (warp == 1 && cute::block_rank_in_cluster() == 0) {
         Scheduler::run(params.scheduler, storage.scheduler);
+      } else if (warp >= kWarpgroupWarps - Config::kGatherWarps) {
+        if constexpr (Config::kGatherWarps > 0) gather(params, storage);
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
@@ -67,6 +69,14 @@ struct Kernel {
                        Scheduler::kLead, [&] { Scheduler::want_next(storage.scheduler); });
       }
       __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ static void gather(const Params& params, Storage& storage) {
+    for (unsigned serial = 0;; ++serial) {
+      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      if (tile.width == 0) return;
+      Mainloop::gather(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile);
     }
   }
 

@@ -1,4 +1,4 @@
-// One tile's reduction: a Loader fills the pipeline's stages, and wgmma reads them where they lie.
+// One tile's reduction: loaders fill the pipeline's stages, and wgmma reads them where they lie.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -9,10 +9,18 @@
 
 namespace grouped_gemm {
 
-template <class Config, class Loader>
+template <class Config, class Loader, class Gatherer>
 struct Mainloop {
-  using Params = typename Loader::Params;
   using Pipe = Pipeline<Config>;
+
+  struct Params {
+    typename Loader::Params loader;
+    typename Gatherer::Params gatherer;
+  };
+
+  __device__ static void gather(const Params& params, const Pipe& pipeline, const Tile& tile) {
+    Gatherer::load(params.gatherer, pipeline, tile);
+  }
 
   // Calls nearly_done() once, `lead` stages before the last is loaded.
   template <class F>
@@ -22,7 +30,7 @@ struct Mainloop {
     if (steps <= lead) nearly_done();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      Loader::load(params, pipeline, tile, step * Config::kStageDepth);
+      Loader::load(params.loader, pipeline, tile, step * Config::kStageDepth);
       pipeline.advance();
       if (steps - 1 - step == lead) nearly_done();
     }

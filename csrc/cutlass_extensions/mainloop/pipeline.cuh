@@ -26,7 +26,7 @@ class Pipeline {
 
   __device__ static void init(Barriers& barriers) {
     for (int i = 0; i < Config::kStages; ++i) {
-      Barrier::init(&barriers.full[i], 1);
+      Barrier::init(&barriers.full[i], 1 + 32 * Config::kGatherWarps);
       // A loader writes to every block of the cluster, so it waits for the readers in all of them.
       Barrier::init(&barriers.empty[i], Config::kClusterSize * kWarpgroupWarps);
     }
@@ -48,9 +48,16 @@ class Pipeline {
     }
   }
 
-  // Waits until the stage is free. Returns the barrier on which `bytes` must then arrive.
-  __device__ uint64_t* acquire(int bytes) const {
-    Barrier::wait(&barriers_.empty[index_], phase_ ^ 1);
+  // Waits until the stage is free.
+  __device__ void acquire() const { Barrier::wait(&barriers_.empty[index_], phase_ ^ 1); }
+
+  // Called by each gathering thread, after its cp.async instructions for the stage.
+  __device__ void arrive_after_copies() const {
+    cutlass::arch::cpasync_barrier_arrive_noinc(&barriers_.full[index_]);
+  }
+
+  // Returns the barrier on which TMA must then deliver `bytes`.
+  __device__ uint64_t* expect(int bytes) const {
     Barrier::arrive_and_expect_tx(&barriers_.full[index_], bytes);
     return &barriers_.full[index_];
   }

@@ -7,6 +7,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cutlass_extensions/mainloop/pipeline.cuh"
+#include "cutlass_extensions/slab_map.hpp"
 #include "cutlass_extensions/window.hpp"
 
 namespace grouped_gemm {
@@ -14,12 +15,13 @@ namespace grouped_gemm {
 template <class Config>
 struct TmaLoader {
   static constexpr bool kRaggedRows = Config::kRagged == Ragged::kRows;
+  static constexpr bool kLoadsFeatures = Config::kGathered != Operand::kFeatures;
+  static constexpr bool kLoadsColumns = Config::kGathered != Operand::kColumns;
   // A box's height is fixed in its map, so depth-major columns need a map for each width.
-  static constexpr int kColumnMaps = kRaggedRows ? Config::kMaxWidth / Config::kWidthStep : 1;
+  static constexpr int kColumnMaps =
+      kRaggedRows && kLoadsColumns ? Config::kMaxWidth / Config::kWidthStep : 1;
 
-  // The heights of the boxes, in lines.
-  static constexpr int kFeatureBox =
-      Config::kDepthMajorFeatures ? Config::kBlockFeatures : Config::kStageDepth;
+  // The height of a box of columns, in lines.
   GG_HOST_DEVICE static constexpr int column_box(int map) {
     return (kRaggedRows ? (map + 1) * Config::kWidthStep : Config::kStageDepth) /
            Config::kClusterSize;
@@ -29,15 +31,19 @@ struct TmaLoader {
   struct Params {
     CUtensorMap features;
     CUtensorMap columns[kColumnMaps];
+    SlabMap slabs;
   };
 
-  // Fills the pipeline's current stage with the tile's operands from depth `k`. One thread calls
-  // it.
+  // Fills the pipeline's current stage with the tile's operands from depth `k`, less a gathered
+  // one. One thread calls it.
   __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
                               const Tile& tile, int k) {
-    uint64_t* barrier = pipeline.acquire((Config::kBlockFeatures + tile.width) * kLineBytes);
-    load_features(params, barrier, pipeline.stage().features, tile, k);
-    load_columns(params, barrier, pipeline.stage().columns, tile, k);
+    const int lines = kLoadsFeatures * Config::kBlockFeatures + kLoadsColumns * tile.width;
+    pipeline.acquire();
+    uint64_t* barrier = pipeline.expect(lines * kLineBytes);
+    if constexpr (kLoadsFeatures)
+      load_features(params, barrier, pipeline.stage().features, tile, k);
+    if constexpr (kLoadsColumns) load_columns(params, barrier, pipeline.stage().columns, tile, k);
   }
 
  private:
@@ -46,17 +52,13 @@ struct TmaLoader {
   __device__ static void load_features(const Params& params, uint64_t* barrier, char* to,
                                        const Tile& tile, int k) {
     const Window at = kRaggedRows ? Window::stacked(tile) : Window::ragged(tile);
-    auto copy = [&](char* box, int x, int y) {
-      cute::SM90_TMA_LOAD_4D::copy(&params.features, barrier, kHint, box, x, at.row + y, at.z,
-                                   at.w);
-    };
-    if constexpr (Config::kDepthMajorFeatures) {
-      copy(to, k, tile.feature);
-    } else {
 #pragma unroll
-      for (int i = 0; i < Config::kBlockFeatures; i += kSlab) {
-        copy(to + i * kLineBytes, tile.feature + i, k);
-      }
+    for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      const int feature = params.slabs.feature(tile, slab);
+      const int x = Config::kDepthMajorFeatures ? k : feature;
+      const int y = Config::kDepthMajorFeatures ? feature : k;
+      cute::SM90_TMA_LOAD_4D::copy(&params.features, barrier, kHint, to + slab * kSlabBytes, x,
+                                   at.row + y, at.z, at.w);
     }
   }
 

@@ -38,7 +38,7 @@ struct Scheduler {
   };
 
   __device__ static void init(Storage& storage) {
-    constexpr int kReaderWarps = 1 + kWarpgroupWarps;
+    constexpr int kReaderWarps = 1 + Config::kGatherWarps + kWarpgroupWarps;
     for (int slot = 0; slot < kSlots; ++slot) {
       Barrier::init(&storage.full[slot], 1);
       Barrier::init(&storage.empty[slot], Config::kClusterSize * kReaderWarps);

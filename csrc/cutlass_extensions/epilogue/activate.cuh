@@ -1,0 +1,70 @@
+// RowStore's visitor for an MLP's up product: writes the activation, and the pre-activation.
+#pragma once
+
+#include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/epilogue/row_store.cuh"
+#include "cutlass_extensions/slab_map.hpp"
+
+namespace grouped_gemm {
+
+template <class Element>
+class Activate {
+ public:
+  struct Params {
+    Activation activation;
+    SlabMap slabs;  // paired as (gate, up) if those are the halves of a row
+    Rows pre, out;
+    const float* row_weights;  // scale `out`, unless null
+  };
+
+  __device__ Activate(const Params& params, const Tile& tile, int, int end)
+      : params_(params), tile_(tile), end_(end) {}
+
+  __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) const {
+    if (row >= end_) return;
+    const Gate gate = params_.activation.gate;
+    const bool paired = gate == Gate::kGateFirst || gate == Gate::kUpFirst;
+    const int lane = kVector * row_lane(), paired_column = tile_.feature / 2 + lane;
+    int columns[2];
+    bool inside[2];
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      columns[slab] = params_.slabs.feature(tile_, slab) + lane;
+      inside[slab] = paired ? paired_column < params_.out.width : columns[slab] < params_.pre.width;
+      if (params_.pre.data && inside[slab]) params_.pre.at(row, columns[slab]) = pre[slab];
+    }
+
+    const float weight = params_.row_weights ? params_.row_weights[row] : 1;
+    Vector x = pre[0], up = pre[1];
+    if (gate == Gate::kInterleaved) deinterleave(x, up);
+    const Vector y = activate(x, up, weight);
+    const Rows& out = params_.out;
+    if (paired) {
+      if (inside[0]) out.at(row, paired_column) = y;
+    } else if (gate == Gate::kInterleaved) {
+      if (inside[0]) out.template at<uint2>(row, columns[0] / 2) = {y.words[0], y.words[1]};
+      if (inside[1]) out.template at<uint2>(row, columns[1] / 2) = {y.words[2], y.words[3]};
+    } else {
+      if (inside[0]) out.at(row, columns[0]) = y;
+      if (inside[1]) out.at(row, columns[1]) = activate(up, up, weight);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Vector activate(const Vector& x, const Vector& up,
+                                             float weight) const {
+    Floats xs, ups, ys, unused[2];
+    x.to<Element>(xs);
+    up.to<Element>(ups);
+    params_.activation.apply(xs, ups, ys, unused[0], unused[1]);
+#pragma unroll
+    for (float& y : ys) y *= weight;
+    return Vector::from<Element>(ys);
+  }
+
+  const Params& params_;
+  const Tile& tile_;
+  int end_;
+};
+
+}  // namespace grouped_gemm

@@ -1,0 +1,96 @@
+// The named activations and their derivatives: the twin of grouped_gemm/functional/_activation.py.
+// Plain C++, so the host can test it.
+#pragma once
+
+#include <cmath>
+
+#include "cutlass_extensions/host_device.hpp"
+
+namespace grouped_gemm {
+
+// In the order of FUNCTIONS and GATES in grouped_gemm/dispatch/fused.py.
+enum class Function { kRelu, kRelu2, kGelu, kGeluTanh, kSilu };
+enum class Gate { kNone, kGateFirst, kUpFirst, kInterleaved };
+
+struct Activation {
+  Function function;
+  Gate gate;
+  float alpha, limit, up_offset;
+
+  // y = the activation of (x, up), with its derivatives dx and dup. Without a gate, up is ignored.
+  // Comparisons stand in for min and max, which would swallow a NaN.
+  template <int N>
+  GG_HOST_DEVICE void apply(const float (&x)[N], const float (&up)[N], float (&y)[N],
+                            float (&dx)[N], float (&dup)[N]) const {
+    const bool clamps = limit < INFINITY;
+    float clamped[N];
+    each<N>([&](int i) { clamped[i] = x[i] > limit ? limit : x[i]; });
+    evaluate(clamped, y, dx);
+    each<N>([&](int i) { dup[i] = y[i]; });
+    if (gate == Gate::kNone) return;
+    float factor[N];
+    each<N>([&](int i) { factor[i] = up[i]; });
+    if (clamps) {
+      each<N>([&](int i) {
+        if (x[i] > limit) dx[i] = 0;
+        if (fabsf(up[i]) > limit) factor[i] = copysignf(limit, up[i]), dup[i] = 0;
+      });
+    }
+    each<N>([&](int i) {
+      y[i] *= factor[i] + up_offset;
+      dx[i] *= factor[i] + up_offset;
+    });
+  }
+
+ private:
+  template <int N, class F>
+  GG_HOST_DEVICE static void each(F f) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (int i = 0; i < N; ++i) f(i);
+  }
+
+  GG_HOST_DEVICE static float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1, 1 + __expf(-x));
+#else
+    return 1 / (1 + expf(-x));
+#endif
+  }
+
+  template <int N>
+  GG_HOST_DEVICE void evaluate(const float (&x)[N], float (&y)[N], float (&slope)[N]) const {
+    if (function == Function::kSilu) {
+      each<N>([&](int i) {
+        const float s = sigmoid(alpha * x[i]);
+        y[i] = x[i] * s;
+        slope[i] = s + alpha * y[i] * (1 - s);
+      });
+    } else if (function == Function::kGelu) {
+      constexpr float kRootHalf = 0.70710678f, kPeakDensity = 0.39894228f;
+      each<N>([&](int i) {
+        const float cdf = 0.5f + 0.5f * erff(kRootHalf * x[i]);
+        y[i] = x[i] * cdf;
+        slope[i] = cdf + kPeakDensity * x[i] * expf(-0.5f * x[i] * x[i]);
+      });
+    } else if (function == Function::kGeluTanh) {
+      // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+      constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
+      each<N>([&](int i) {
+        const float square = x[i] * x[i], s = sigmoid(x[i] * (kLinear + kCubic * square));
+        y[i] = x[i] * s;
+        slope[i] = s + y[i] * (1 - s) * (kLinear + 3 * kCubic * square);
+      });
+    } else {
+      const bool squared = function == Function::kRelu2;
+      each<N>([&](int i) {
+        const float positive = x[i] < 0 ? 0 : x[i];
+        y[i] = squared ? positive * positive : positive;
+        slope[i] = squared ? 2 * positive : !(x[i] <= 0);
+      });
+    }
+  }
+};
+
+}  // namespace grouped_gemm

@@ -1,0 +1,122 @@
+// RowStore's visitor for the input gradient of an MLP's down product, after SonicMoE's algebra.
+// The tile is G = grad_out @ down, not yet weighted. With s the row's weight and A =
+// activation(pre):
+//   grad_pre = s G activation'(pre),   scaled = s A (for down's gradient),   grad_s = sum(G A).
+#pragma once
+
+#include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/epilogue/row_store.cuh"
+
+namespace grouped_gemm {
+
+template <class Element>
+class Differentiate {
+ public:
+  struct Params {
+    Activation activation;
+    Rows pre, grad_pre, scaled;
+    const float* row_weights;  // or null, for ones
+    // grad_s spans tiles, so each block writes its part: [ceil(I / 128), rows].
+    float* partial_sums;
+    int64_t rows;
+  };
+
+  __device__ Differentiate(const Params& params, const Tile& tile, int row, int end)
+      : params_(params), feature_(tile.feature), end_(end), next_(load(row)) {
+    // The rest of the tile's pre-activation starts towards L2: each lane takes one line in turn.
+    const int slab = row_lane() % 2, part = row_lane() / 2 % 2;
+    const int feature = feature_ + slab * kSlab;
+    if (feature >= params.scaled.width || (part == 1 && gate() == Gate::kNone)) return;
+    const int column = gate() == Gate::kInterleaved
+                           ? lesser(2 * feature + part * kSlab, params.pre.width - kVector)
+                           : pre_column(feature, part);
+    for (row += (1 + row_lane() / 4) * kRowsAtOnce; row < end; row += 2 * kRowsAtOnce) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(&params.pre.at(row, column)));
+    }
+  }
+
+  __device__ __forceinline__ void operator()(int row, const Vector (&grad)[2]) {
+    const Loaded now = next_;
+    next_ = load(row + kRowsAtOnce);
+    float sum = 0;
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      if (inside(row, slab))
+        sum += finish(row, feature(slab), grad[slab], now.pre[slab], now.weight);
+    }
+#pragma unroll
+    for (int distance = 1; distance < kRowLanes; distance *= 2) {
+      sum += __shfl_xor_sync(~0u, sum, distance);
+    }
+    if (row_lane() == 0 && inside(row, 0)) {
+      params_.partial_sums[feature_ / (2 * kSlab) * params_.rows + row] = sum;
+    }
+  }
+
+ private:
+  struct Loaded {
+    Vector pre[2][2];  // for each slab, the gate and up, or 16 interleaved values
+    float weight;
+  };
+
+  __device__ Gate gate() const { return params_.activation.gate; }
+  __device__ int feature(int slab) const { return feature_ + slab * kSlab + kVector * row_lane(); }
+  __device__ bool inside(int row, int slab) const {
+    return row < end_ && feature(slab) < params_.scaled.width;
+  }
+
+  __device__ int pre_column(int feature, int part) const {
+    if (gate() == Gate::kInterleaved) return 2 * feature + part * kVector;
+    return feature + (part != (gate() == Gate::kUpFirst)) * params_.scaled.width;
+  }
+
+  __device__ __forceinline__ Loaded load(int row) const {
+    Loaded loaded = {};
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      if (!inside(row, slab)) continue;
+      loaded.pre[slab][0] = params_.pre.at(row, pre_column(feature(slab), 0));
+      if (gate() != Gate::kNone) {
+        loaded.pre[slab][1] = params_.pre.at(row, pre_column(feature(slab), 1));
+      }
+    }
+    loaded.weight = params_.row_weights && row < end_ ? params_.row_weights[row] : 1;
+    return loaded;
+  }
+
+  // Writes one vector's results, and returns its part of grad_s.
+  __device__ __forceinline__ float finish(int row, int feature, const Vector& grad,
+                                          const Vector (&pre)[2], float weight) const {
+    Vector x = pre[0], up = pre[1];
+    if (gate() == Gate::kInterleaved) deinterleave(x, up);
+    Floats grads, xs, ups, ys, dx, dup;
+    grad.to<Element>(grads);
+    x.to<Element>(xs);
+    up.to<Element>(ups);
+    params_.activation.apply(xs, ups, ys, dx, dup);
+
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      sum += grads[i] * ys[i];
+      ys[i] *= weight;
+      dx[i] *= weight * grads[i];
+      dup[i] *= weight * grads[i];
+    }
+    if (params_.scaled.data) params_.scaled.at(row, feature) = Vector::from<Element>(ys);
+    if (params_.grad_pre.data) {
+      x = Vector::from<Element>(dx);
+      up = Vector::from<Element>(dup);
+      if (gate() == Gate::kInterleaved) interleave(x, up);
+      params_.grad_pre.at(row, pre_column(feature, 0)) = x;
+      if (gate() != Gate::kNone) params_.grad_pre.at(row, pre_column(feature, 1)) = up;
+    }
+    return sum;
+  }
+
+  const Params& params_;
+  int feature_, end_;
+  Loaded next_;  // loaded a row ahead, to hide the latency
+};
+
+}  // namespace grouped_gemm

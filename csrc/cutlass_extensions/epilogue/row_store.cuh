@@ -1,0 +1,78 @@
+// An epilogue's last step, for elementwise work: rounds the tile, transposes it through the staging
+// buffers, and shows it to a Visitor row by row. The visitor reads and writes global memory itself.
+//
+// In the output's own layout, 16-byte vectors serve every order of gate and up, and the loop stays
+// rolled: one copy of the arithmetic for each width, with the activation chosen at run time.
+#pragma once
+
+#include "cutlass_extensions/epilogue/staging.cuh"
+#include "cutlass_extensions/epilogue/vector.cuh"
+#include "cutlass_extensions/mainloop/accumulator.cuh"
+
+namespace grouped_gemm {
+
+// A thread sees features 8 * row_lane() to 8 * row_lane() + 7 of each slab, in every 16th row.
+inline constexpr int kRowLanes = 8, kRowsAtOnce = kWarpgroupThreads / kRowLanes;
+__device__ inline int row_lane() { return threadIdx.x % kRowLanes; }
+
+// The visitor is made from (params, tile, row, end), and then called with (row, vectors) for each
+// of the thread's rows in turn, by whole warps. Rows from `end` on are not the tile's.
+template <class Config, class Visitor>
+struct RowStore {
+  using Params = typename Visitor::Params;
+  static_assert(Config::kRagged == Ragged::kRows && Config::kWidthStep % Staging::kRows == 0);
+
+  template <class Acc>
+  __device__ __forceinline__ static void store(const Params& params, const Tile& tile,
+                                               const Acc& acc, Staging& staging, int consumer) {
+    // Packing first frees half of the accumulator's registers for the visitor.
+    uint32_t pairs[Acc::kSlabs][Acc::kValues / 2];
+#pragma unroll
+    for (int i = 0; i < Acc::kValues / 2; ++i) {
+#pragma unroll
+      for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+        const float* values = &acc.values[slab][2 * i];
+        pairs[slab][i] = pack<typename Config::Element>(values[0], values[1]);
+        cute::warpgroup_fence_operand(pairs[slab][i]);
+      }
+    }
+
+    constexpr int kBoxBytes = Staging::kRows * kLineBytes;
+    const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
+    const int first = tile.start + tile.column + line;
+    const int end = tile.start + lesser(tile.size, tile.column + Acc::kWidth);
+    Visitor visitor(params, tile, first, end);
+#pragma unroll 1
+    for (int column = 0; column < Acc::kWidth; column += kRowsAtOnce) {
+      // With two buffers, the barrier that one is full also says that the other has been read.
+      char* buffer = staging.buffers[column / Staging::kRows % 2];
+      if (column % Staging::kRows == 0) {
+#pragma unroll
+        for (int from = 0; from < Acc::kWidth; from += 16) {
+          if (from / Staging::kRows * Staging::kRows != column) continue;
+#pragma unroll
+          for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+            store_transposed(buffer + slab * kBoxBytes + from % Staging::kRows * kLineBytes,
+                             &pairs[slab][from / 4]);
+          }
+        }
+        Staging::sync(consumer);
+      }
+      const char* at = buffer + swizzled(column % Staging::kRows + line, 16 * row_lane());
+      const Vector vectors[2] = {load_shared(at), load_shared(at + kBoxBytes)};
+      visitor(first + column, vectors);
+    }
+  }
+
+ private:
+  // Volatile, like the barriers and the stores, so that it keeps its place among them.
+  __device__ __forceinline__ static Vector load_shared(const char* from) {
+    Vector v;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+                 : "r"(cute::cast_smem_ptr_to_uint(from)));
+    return v;
+  }
+};
+
+}  // namespace grouped_gemm

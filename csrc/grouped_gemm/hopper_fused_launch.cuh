@@ -1,0 +1,65 @@
+// Launches the Hopper kernel with the epilogues of a fused MLP.
+#pragma once
+
+#include "cutlass_extensions/epilogue/activate.cuh"
+#include "cutlass_extensions/epilogue/differentiate.cuh"
+#include "grouped_gemm/hopper_launch.cuh"
+
+namespace grouped_gemm::hopper {
+
+template <class Element, class Visitor>
+void launch_visitor(const Problem& problem, const Gather& gather,
+                    const typename Visitor::Params& params, const SlabMap& slabs, int features) {
+  auto run = [&](auto config) {
+    using Config = decltype(config);
+    launch<Config, RowStore<Config, Visitor>>(problem, gather, params, slabs, features);
+  };
+  auto with_product = [&](auto product) {
+    if (gather.slots.data) {
+      run(KernelConfig<Element, Element, decltype(product)::value, Operand::kColumns>{});
+    } else {
+      run(KernelConfig<Element, Element, decltype(product)::value>{});
+    }
+  };
+  if (problem.b.column_stride == 1) {
+    with_product(std::integral_constant<Product, Product::kWeightsKN>{});
+  } else {
+    with_product(std::integral_constant<Product, Product::kWeightsNK>{});
+  }
+}
+
+inline Rows rows_of(const Stack& matrix, int64_t width) {
+  return {static_cast<uint16_t*>(matrix.data), static_cast<int>(width)};
+}
+
+template <DType dtype>
+void Products<dtype>::activate(const Problem& problem, const Gather& gather,
+                               const Activation& activation, const Stack& pre,
+                               const Stack& row_weights) {
+  const int width = problem.out.columns;
+  SlabMap slabs = SlabMap::plain();
+  if (activation.gate == Gate::kGateFirst) slabs = SlabMap::paired(0, width);
+  if (activation.gate == Gate::kUpFirst) slabs = SlabMap::paired(width, 0);
+  const int features = slabs.shift ? 2 * divide_up(width, kSlab) * kSlab : problem.b.columns;
+  launch_visitor<ElementOf<dtype>, Activate<ElementOf<dtype>>>(
+      problem, gather,
+      {activation, slabs, rows_of(pre, problem.b.columns), rows_of(problem.out, width),
+       static_cast<const float*>(row_weights.data)},
+      slabs, features);
+}
+
+template <DType dtype>
+void Products<dtype>::differentiate(const Problem& problem, const Gather& gather,
+                                    const Activation& activation, const Stack& pre,
+                                    const Stack& row_weights, const Stack& grad_pre,
+                                    const Stack& scaled) {
+  const int width = problem.b.columns;
+  launch_visitor<ElementOf<dtype>, Differentiate<ElementOf<dtype>>>(
+      problem, gather,
+      {activation, rows_of(pre, pre.columns), rows_of(grad_pre, pre.columns),
+       rows_of(scaled, width), static_cast<const float*>(row_weights.data),
+       static_cast<float*>(problem.out.data), pre.rows},
+      SlabMap::plain(), width);
+}
+
+}  // namespace grouped_gemm::hopper

@@ -1,0 +1,166 @@
+// All three kernels go token by token, so that a token's row crosses the memory bus only once.
+#include <type_traits>
+
+#include "routing/portable.cuh"
+#include "routing/routing.hpp"
+
+namespace grouped_gemm::routing {
+namespace {
+
+template <class Element, int Count>
+struct Operands {
+  static constexpr int kCount = Count;
+  using Sum = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+  struct alignas(sizeof(Element) * Count) Vector {
+    Element values[Count];
+    __device__ Sum operator[](int i) const { return static_cast<Sum>(values[i]); }
+    __device__ void set(int i, Sum value) { values[i] = static_cast<Element>(value); }
+  };
+
+  Stack tokens, sorted;
+  const int* rows;
+  Sum* weights;
+  int top_k;
+
+  GG_HOST_DEVICE int vectors() const { return tokens.columns / Count; }
+  __device__ Sum weight(int64_t slot) const { return weights ? weights[slot] : 1; }
+
+  __device__ Vector& in_token(int64_t token, int vector) const {
+    return static_cast<Vector*>(tokens.data)[token * (tokens.row_stride / Count) + vector];
+  }
+
+  __device__ Vector& in_sorted(int row, int vector) const {
+    if (row >= sorted.rows) trap();
+    return static_cast<Vector*>(sorted.data)[row * (sorted.row_stride / Count) + vector];
+  }
+};
+
+template <class On>
+__global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
+  for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
+    const int64_t token = i / on.vectors();
+    const int vector = i - token * on.vectors();
+    const auto source = on.in_token(token, vector);
+#pragma unroll 4
+    for (int64_t slot = token * on.top_k; slot < (token + 1) * on.top_k; ++slot) {
+      const int row = on.rows[slot];
+      if (row == -1) continue;
+      auto result = source;
+      if (row < 0 || on.weights) {
+        const auto weight = on.weight(slot);
+#pragma unroll
+        for (int e = 0; e < On::kCount; ++e) result.set(e, row < 0 ? 0 : weight * source[e]);
+      }
+      on.in_sorted(row < 0 ? -2 - row : row, vector) = result;
+    }
+  }
+}
+
+template <class On>
+__global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
+  constexpr int kInFlight = 4;
+  for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
+    const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
+    const int vector = i - token * on.vectors();
+    typename On::Sum sums[On::kCount] = {};
+    for (int64_t slot = token * on.top_k; slot < end; slot += kInFlight) {
+      int rows[kInFlight];
+      typename On::Vector loaded[kInFlight];
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) rows[j] = slot + j < end ? on.rows[slot + j] : -1;
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (rows[j] >= 0) loaded[j] = on.in_sorted(rows[j], vector);
+      }
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (rows[j] < 0) continue;
+        const auto weight = on.weight(slot + j);
+#pragma unroll
+        for (int e = 0; e < On::kCount; ++e) sums[e] += weight * loaded[j][e];
+      }
+    }
+    typename On::Vector result;
+#pragma unroll
+    for (int e = 0; e < On::kCount; ++e) result.set(e, sums[e]);
+    on.in_token(token, vector) = result;
+  }
+}
+
+// A team of threads to each slot.
+constexpr int kTeam = 32;
+
+template <class On>
+__global__ void __launch_bounds__(kThreads) dot_rows(const On on) {
+  __shared__ typename On::Sum partial[kThreads];
+  const int lane = threadIdx.x % kTeam;
+  const int64_t slots = on.tokens.rows * on.top_k;
+  for (int64_t i = first_item(); i - threadIdx.x < slots * kTeam; i += item_stride()) {
+    const int64_t slot = i / kTeam, token = slot / on.top_k;
+    const int row = slot < slots ? on.rows[slot] : -1;
+    typename On::Sum sum = 0;
+#pragma unroll 4
+    for (int vector = lane; row >= 0 && vector < on.vectors(); vector += kTeam) {
+      const auto x = on.in_token(token, vector), y = on.in_sorted(row, vector);
+#pragma unroll
+      for (int e = 0; e < On::kCount; ++e) sum += x[e] * y[e];
+    }
+    partial[threadIdx.x] = sum;
+    for (int distance = kTeam / 2; distance > 0; distance /= 2) {
+      __syncthreads();
+      if (lane < distance) partial[threadIdx.x] += partial[threadIdx.x + distance];
+    }
+    if (lane == 0 && slot < slots) on.weights[slot] = partial[threadIdx.x];
+    __syncthreads();
+  }
+}
+
+// Calls f with the operands, in 16-byte vectors if they allow it.
+template <class F>
+void with_operands(const Stack& tokens, const Stack& sorted, const Stack& rows,
+                   const Stack& weights, F f) {
+  auto call = [&](auto on) {
+    on = {tokens, sorted, static_cast<const int*>(rows.data),
+          static_cast<decltype(on.weights)>(weights.data), static_cast<int>(rows.columns)};
+    f(on);
+  };
+  auto with_element = [&](auto element) {
+    using Element = decltype(element);
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(tokens.data) | reinterpret_cast<uintptr_t>(sorted.data);
+    const uintptr_t lengths = tokens.columns | tokens.row_stride | sorted.row_stride;
+    if ((addresses | lengths * sizeof(Element)) % 16 == 0) {
+      call(Operands<Element, 16 / sizeof(Element)>{});
+    } else {
+      call(Operands<Element, 1>{});
+    }
+  };
+  if (tokens.dtype == DType::kBFloat16) return with_element(BFloat16{});
+  if (tokens.dtype == DType::kFloat16) return with_element(__half{});
+  return tokens.dtype == DType::kFloat32 ? with_element(float{}) : with_element(double{});
+}
+
+}  // namespace
+
+void gather(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
+            const Stack& weights) {
+  with_operands(tokens, sorted, rows, weights, [&](auto on) {
+    launch(gather_rows<decltype(on)>, tokens.rows * on.vectors(), queue, on);
+  });
+}
+
+void combine(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
+             const Stack& weights) {
+  with_operands(tokens, sorted, rows, weights, [&](auto on) {
+    launch(combine_rows<decltype(on)>, tokens.rows * on.vectors(), queue, on);
+  });
+}
+
+void dots(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
+          const Stack& weights) {
+  with_operands(tokens, sorted, rows, weights, [&](auto on) {
+    launch(dot_rows<decltype(on)>, tokens.rows * on.top_k * kTeam, queue, on);
+  });
+}
+
+}  // namespace grouped_gemm::routing

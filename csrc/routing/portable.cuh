@@ -1,0 +1,43 @@
+// What the routing kernels need from CUDA or HIP. They assume no warp size.
+#pragma once
+
+#include <algorithm>
+
+#include "grouped_gemm/platform.hpp"
+#include "grouped_gemm/problem.hpp"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include <hip/hip_bfloat16.h>
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace grouped_gemm::routing {
+
+#ifdef __HIP_PLATFORM_AMD__
+using BFloat16 = hip_bfloat16;
+__device__ inline void trap() { __builtin_trap(); }
+#else
+using BFloat16 = __nv_bfloat16;
+__device__ inline void trap() { __trap(); }
+#endif
+
+inline constexpr int kThreads = 256;
+
+// Kernels loop over their items by these, so no grid dimension limits a problem.
+__device__ inline int64_t first_item() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+__device__ inline int64_t item_stride() { return int64_t{gridDim.x} * kThreads; }
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t items, const Queue& queue,
+            const Arguments&... arguments) {
+  if (items == 0) return;
+  const unsigned blocks = std::min<int64_t>((items + kThreads - 1) / kThreads, 1 << 20);
+  kernel<<<blocks, kThreads, 0, static_cast<GPU(Stream_t)>(queue.stream)>>>(arguments...);
+  check(GPU_CALL(GetLastError)(), "a routing kernel's launch");
+}
+
+}  // namespace grouped_gemm::routing

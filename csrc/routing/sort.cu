@@ -1,0 +1,92 @@
+#include "routing/portable.cuh"
+#include "routing/routing.hpp"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include <hipcub/device/device_radix_sort.hpp>
+namespace cub = hipcub;
+#else
+#include <cub/device/device_radix_sort.cuh>
+#endif
+
+namespace grouped_gemm::routing {
+namespace {
+
+// The scratch holds three arrays of one int per slot, and then the library's own.
+constexpr int kArrays = 3;
+
+__global__ void make_keys(GroupSizes ids, int count, int experts, unsigned* keys, int* slots) {
+  for (int64_t slot = first_item(); slot < count; slot += item_stride()) {
+    const int64_t id = ids[slot];
+    if (id < -1 || id > experts) trap();
+    keys[slot] = id < 0 ? experts : id;
+    slots[slot] = slot;
+  }
+}
+
+__device__ int count_below(const unsigned* sorted, int count, unsigned key) {
+  int low = 0;
+  while (count > 0) {
+    const int half = count / 2;
+    const bool below = sorted[low + half] < key;
+    low += below ? half + 1 : 0;
+    count = below ? count - half - 1 : half;
+  }
+  return low;
+}
+
+__global__ void invert_and_count(const unsigned* keys, const int* slots, int count, int experts,
+                                 int* rows, int* sizes) {
+  for (int64_t i = first_item(); i < count + experts; i += item_stride()) {
+    if (i < experts) {
+      sizes[i] = count_below(keys, count, i + 1) - count_below(keys, count, i);
+    } else {
+      const int row = i - experts;
+      rows[slots[row]] = keys[row] < static_cast<unsigned>(experts) ? row : -2 - row;
+    }
+  }
+}
+
+// With null scratch, it only sets `bytes`.
+void sort_pairs(const Queue& queue, void* scratch, size_t& bytes, const unsigned* keys,
+                unsigned* sorted_keys, const int* slots, int* sorted_slots, int count,
+                int experts) {
+  int bits = 1;
+  while (experts >> bits) ++bits;
+  check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, slots, sorted_slots,
+                                        count, 0, bits, static_cast<GPU(Stream_t)>(queue.stream)),
+        "sorting the slots");
+}
+
+size_t array_bytes(int slots) { return (slots * sizeof(int) + 255) / 256 * 256; }
+
+}  // namespace
+
+size_t sort_scratch_bytes(const Queue& queue, int slots, int experts) {
+  size_t bytes = 0;
+  sort_pairs(queue, nullptr, bytes, nullptr, nullptr, nullptr, nullptr, slots, experts);
+  return kArrays * array_bytes(slots) + bytes;
+}
+
+void sort(const Queue& queue, const Stack& ids, const Stack& slots, const Stack& rows,
+          const Stack& sizes, const Stack& scratch) {
+  const int count = ids.columns, experts = sizes.columns;
+  auto array = [&](int i) {
+    return scratch.at(0, 0, i * array_bytes(count) / size_of(scratch.dtype));
+  };
+  auto* keys = static_cast<unsigned*>(array(0));
+  auto* sorted_keys = static_cast<unsigned*>(array(1));
+  auto* unsorted_slots = static_cast<int*>(array(2));
+  auto* sorted_slots = static_cast<int*>(slots.data);
+  size_t bytes = scratch.columns * size_of(scratch.dtype) - kArrays * array_bytes(count);
+
+  launch(make_keys, count, queue, GroupSizes{ids.data, ids.dtype == DType::kInt64}, count, experts,
+         keys, unsorted_slots);
+  if (count > 0) {
+    sort_pairs(queue, array(kArrays), bytes, keys, sorted_keys, unsorted_slots, sorted_slots, count,
+               experts);
+  }
+  launch(invert_and_count, count + experts, queue, sorted_keys, sorted_slots, count, experts,
+         static_cast<int*>(rows.data), static_cast<int*>(sizes.data));
+}
+
+}  // namespace grouped_gemm::routing

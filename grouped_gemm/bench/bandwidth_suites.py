@@ -1,0 +1,102 @@
+"""The suites that memory bounds, as a share of a large copy's bandwidth: decode and routing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import moe
+from grouped_gemm.bench import layer
+from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, admit, verify
+from grouped_gemm.bench.timing import race
+from grouped_gemm.bench.workloads import Workload
+from grouped_gemm.dispatch import routing
+
+DECODE_TOKENS = (1, 16, 128)
+_ROUTINGS = 16  # taken in turn, so that weights come from memory and not from L2
+
+
+def _against_copy(
+    contenders: dict[str, Callable[[], object]], moved: int, settings: Settings
+) -> dict[str, float]:
+    """The baseline is the time in which a copy moves as many bytes, read and written."""
+    source = settings.randn(2**28 if settings.device.type == "cuda" else 2**20)
+    copy = partial(torch.empty_like(source).copy_, source)
+    seconds = race({**contenders, BASELINE: copy}, settings.method, settings.device)
+    seconds[BASELINE] *= moved / (2 * source.nbytes)
+    return seconds
+
+
+def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
+    for tokens in DECODE_TOKENS:
+        yield _decode_case(replace(workload, tokens=tokens * _ROUTINGS), tokens, settings)
+
+
+def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
+    inputs = layer.make_inputs(workload, settings)
+    expected = layer.reference(*inputs.widened())
+    batches = list(zip(*(t.split(tokens) for t in inputs[:3]), strict=True))
+    contenders: dict[str, Callable[[], object]] = {}
+
+    def enter(name: str, function: layer.Layer) -> None:
+        calls = [partial(function, *batch, inputs.up, inputs.down) for batch in batches]
+        replay = _graphed(calls) if settings.device.type == "cuda" else lambda: [c() for c in calls]
+        verify(name, [torch.cat(replay())], [expected])
+        contenders[name] = replay
+
+    for name, backend in settings.ours().items():
+        enter(name, partial(moe, backend=backend))
+    peers = {"composed": partial(enter, "composed", layer.composed)}
+    absent = admit(peers if settings.peers else {})
+    touched = sum(len(ids.unique()) for _, ids, _ in batches)
+    moved = touched * (inputs.up[0].nbytes + inputs.down[0].nbytes)
+    seconds = _against_copy(contenders, moved, settings)
+    per_call = {name: total / _ROUTINGS for name, total in seconds.items()}
+    return Result(workload.name, f"T={tokens}", moved // _ROUTINGS, per_call, absent)
+
+
+def _graphed(calls: Sequence[Callable[[], Tensor]]) -> Callable[[], list[Tensor]]:
+    calls[0]()
+    torch.cuda.synchronize()
+    graphs, outputs, pool = [], [], torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for call in calls:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(pool)
+            try:
+                outputs.append(call())
+            finally:
+                graphs[-1].capture_end()
+
+    def replay() -> list[Tensor]:
+        for graph in graphs:
+            graph.replay()
+        return outputs
+
+    return replay
+
+
+def _routing(workload: Workload, settings: Settings) -> Iterator[Result]:
+    ids, weights = (t.to(settings.device) for t in workload.routing())
+    slots, rows, _ = routing.sort(ids, workload.experts, None)
+    x, y = (settings.randn(count, workload.hidden) for count in (workload.tokens, workload.rows))
+    cases = {
+        "gather": (
+            lambda: routing.gather(x, rows, None, workload.rows, True, None),
+            x[slots // workload.top_k],
+        ),
+        "combine": (
+            lambda: routing.combine(y, rows, weights, None),
+            (y[rows] * weights.unsqueeze(-1)).sum(1),
+        ),
+    }
+    for name, (function, expected) in cases.items():
+        verify(OURS, [function()], [expected])
+        moved = x.nbytes + y.nbytes
+        yield Result(workload.name, name, moved, _against_copy({OURS: function}, moved, settings))
+
+
+DECODE = Suite("decode", "a copy", "TB/s", len(DECODE_TOKENS), _decode)
+ROUTING = Suite("routing", "a copy", "TB/s", 2, _routing)

@@ -1,0 +1,141 @@
+"""The layer suite: moe with SwiGLU, forward and backward, against the six bare dense products."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import mlp, moe
+from grouped_gemm.bench import gemm_suite, layer
+from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
+from grouped_gemm.bench.timing import race
+from grouped_gemm.bench.workloads import Workload
+
+SORTED, COMPOSED, TRANSFORMERS = "mlp, sorted rows", "composed", "transformers"
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Step:
+    """A forward and backward pass."""
+
+    function: layer.Layer
+    inputs: Sequence[Tensor]
+    grad: Tensor
+
+    def leaves(self) -> list[Tensor]:
+        return [x.requires_grad_() for x in self.inputs if x.is_floating_point()]
+
+    def __call__(self) -> list[Tensor]:
+        leaves = self.leaves()
+        out = self.function(*self.inputs)
+        return [out.detach(), *torch.autograd.grad(out, leaves, self.grad)]
+
+    def in_fp32(self) -> list[Tensor]:
+        """Rounded afterwards, to save memory."""
+        inputs = [x.detach().float() if x.is_floating_point() else x for x in self.inputs]
+        return [x.to(self.grad.dtype) for x in Step(self.function, inputs, self.grad.float())()]
+
+    def memory(self) -> tuple[float, float]:
+        """MiB kept for backward, and at the peak, beyond the inputs."""
+        leaves, before = self.leaves(), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        out = self.function(*self.inputs)
+        kept = torch.cuda.memory_allocated() - before - out.nbytes
+        torch.autograd.grad(out, leaves, self.grad)
+        return kept / MIB, (torch.cuda.max_memory_allocated() - before) / MIB
+
+
+def run(workload: Workload, settings: Settings) -> Iterator[Result]:
+    inputs = layer.make_inputs(workload, settings)
+    routed = partial(Step, inputs=inputs, grad=settings.randn(*inputs.x.shape))
+    expected = routed(layer.reference).in_fp32()
+    steps: dict[str, Step] = {}
+
+    def enter(name: str, make: Callable[[], layer.Layer]) -> None:
+        step = routed(make())
+        verify(name, step(), expected)
+        steps[name] = step
+
+    for name, backend in settings.ours().items():
+        enter(name, partial(partial, moe, backend=backend))
+    absent = {}
+    if settings.peers:
+        steps[SORTED] = _sorted_step(workload, inputs, settings)
+        enter(COMPOSED, lambda: layer.composed)
+        make = partial(layer.transformers_experts, inputs.up)
+        absent = admit({TRANSFORMERS: partial(enter, TRANSFORMERS, make)})
+    expected.clear()
+
+    details = _details(steps, workload, settings) if settings.device.type == "cuda" else {}
+    products = list(gemm_suite.cases(workload, settings))
+
+    def dense() -> None:
+        for product in products:
+            product.dense()
+
+    seconds = race({**steps, BASELINE: dense}, settings.method, settings.device)
+    seconds[BASELINE] *= products[0].real_share
+    flops = sum(product.flops for product in products)
+    yield Result(workload.name, "layer", flops, seconds, absent, details)
+
+
+def _sorted_step(workload: Workload, inputs: layer.Inputs, settings: Settings) -> Step:
+    def function(x: Tensor, weights: Tensor, *rest: Tensor, backend: str | None = None) -> Tensor:
+        return mlp(x, *rest, row_weights=weights[:, 0], backend=backend)
+
+    sizes = torch.tensor(workload.sizes(), device=settings.device)
+    x, grad = (settings.randn(workload.rows, workload.hidden) for _ in range(2))
+    weights = inputs.weights.detach().view(-1, 1).clone()
+    step = Step(function, [x, weights, inputs.up, inputs.down, sizes], grad)
+    verify(SORTED, step(), replace(step, function=partial(function, backend="torch")).in_fp32())
+    return step
+
+
+def _details(
+    steps: dict[str, Step], workload: Workload, settings: Settings
+) -> dict[str, dict[str, float]]:
+    memory = {name: step.memory() for name, step in steps.items()}
+    pre = workload.rows * 2 * workload.intermediate * settings.dtype.itemsize / MIB
+    details = {
+        "MiB kept for backward": {"pre-activation": pre} | {n: m[0] for n, m in memory.items()},
+        "MiB at the peak": {name: peak for name, (_, peak) in memory.items()},
+    }
+    if settings.kernels:
+        details["Microseconds in each kernel"] = kernel_times(next(iter(steps.values())))
+    return details
+
+
+def kernel_times(step: Callable[[], object], repeats: int = 10) -> dict[str, float]:
+    """Each launch of a step, in order."""
+    for _ in range(repeats):
+        step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    times: dict[str, float] = {}
+    each = max(len(events) // repeats, 1)
+    for index, event in enumerate(events):
+        name = f"{index % each + 1}. {_short_name(event.name)}"
+        times[name] = times.get(name, 0) + event.time_range.elapsed_us() / repeats
+    return times
+
+
+def _short_name(name: str) -> str:
+    if "hopper_grouped_gemm" in name:
+        kinds = {"Activate": "up, activated", "Differentiate": "down input grad, differentiated"}
+        plain = "weight grad" if "Product)2" in name else "product"
+        kind = next((label for key, label in kinds.items() if key in name), plain)
+        return f"hopper {kind}" + ("" if "Operand)0" in name else ", gathering")
+    bare = re.split(r"[<(]", name.replace("(anonymous namespace)", ""))[0]
+    return bare.rpartition("::")[2].removeprefix("void ").strip()
+
+
+SUITE = Suite("layer", "dense", "TFLOP/s", 1, run)

@@ -1,0 +1,75 @@
+"""Inputs and plain-torch references for mlp and moe."""
+
+import torch
+from torch.nn import functional as F
+
+from grouped_gemm import Activation, moe
+
+SIZES = [40, 0, 1, 90]
+H, INTERMEDIATE, E = 72, 40, len(SIZES)
+
+
+def gated(function, gate=0):
+    return lambda x: function(x.chunk(2, -1)[gate]) * x.chunk(2, -1)[1 - gate]
+
+
+def gpt_oss(x):
+    gate, up = x[..., ::2].clamp(max=1.5), x[..., 1::2].clamp(-1.5, 1.5)
+    return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
+
+
+swiglu = gated(F.silu)
+# What is passed, what it means, and how many rows of `up` make one of the result.
+ACTIVATIONS = [
+    ("relu", F.relu, 1),
+    ("relu2", lambda x: F.relu(x) ** 2, 1),
+    ("gelu", F.gelu, 1),
+    ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), 1),
+    ("silu", F.silu, 1),
+    ("swiglu", swiglu, 2),
+    ("geglu", gated(F.gelu), 2),
+    ("reglu", gated(F.relu), 2),
+    (Activation("swiglu", order="up_first"), gated(F.silu, gate=1), 2),
+    (Activation("swiglu", order="interleaved", alpha=1.702, limit=1.5, up_offset=1), gpt_oss, 2),
+    (torch.cos, torch.cos, 1),
+    (gated(torch.tanh), gated(torch.tanh), 2),
+]
+
+
+def weights(target, ratio=2, experts=(E,), hidden=H, intermediate=INTERMEDIATE):
+    """up, down, up_bias and down_bias, scaled to keep activations near 1."""
+    return [
+        target.randn(*experts, ratio * intermediate, hidden, scale=max(hidden, 1) ** -0.5),
+        target.randn(*experts, hidden, intermediate, scale=max(intermediate, 1) ** -0.5),
+        *target.biases(*experts, ratio * intermediate),
+        *target.biases(*experts, hidden),
+    ]
+
+
+def keywords(target, up, down, up_bias=None, down_bias=None):
+    named = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
+    return named | {"backend": target.backend}
+
+
+def reference_mlp(x, up, down, up_bias=None, down_bias=None, activation=swiglu):
+    return F.linear(activation(F.linear(x, up, up_bias)), down, down_bias)
+
+
+def reference_moe(x, ids, slot_weights, *parameters, activation=swiglu):
+    """Every expert on every token, then each slot picks its own."""
+    per_expert = [
+        reference_mlp(x, *expert, activation=activation) for expert in zip(*parameters, strict=True)
+    ]
+    outputs = torch.stack([*per_expert, torch.zeros_like(x)], -2)
+    index = (ids.long() % outputs.shape[-2]).unsqueeze(-1).expand(*ids.shape, x.shape[-1])
+    return (outputs.gather(-2, index) * slot_weights.unsqueeze(-1)).sum(-2).to(x.dtype)
+
+
+def routed(target, ids, **options):
+    return lambda x, w, *rest: moe(x, ids, w, **keywords(target, *rest), **options)
+
+
+def routing(target, *shape):
+    """With dropped slots of both kinds, and repeated experts."""
+    ids = torch.randint(-1, E + 1, shape, device=target.device)
+    return ids, torch.rand(shape, device=target.device)
