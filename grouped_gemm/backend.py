@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import functional
+from grouped_gemm.functional import _permute, _sinkhorn
 
 
 def gmm(
@@ -17,3 +18,39 @@ def gmm(
     """Writes into `c` and returns it, if it is given. Errors call it `out`."""
     with torch.no_grad():
         return functional.gmm(a, b, batch_sizes, trans_a, trans_b, out=c)
+
+
+def permute(
+    input: Tensor,
+    indices: Tensor,
+    num_out_tokens: int,
+    workspace: list[Tensor],
+    max_expanded_token_num: int,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Needs no workspace, and hands back the one that it was given."""
+    with torch.no_grad():
+        return *_permute.permute(input, indices, num_out_tokens), workspace
+
+
+def unpermute(
+    input: Tensor, row_id_map: Tensor, prob: Tensor | None, max_tokens: int, num_topK: int
+) -> Tensor:
+    """An empty 1-D `prob` stands for None."""
+    with torch.no_grad():
+        return _permute.unpermute(input, row_id_map, _given(prob), num_topK, max_tokens)
+
+
+def unpermute_bwd(
+    input_bwd: Tensor, input_fwd: Tensor, row_id_map: Tensor, prob: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of unpermute's `input` and `prob`, from that of its result."""
+    with torch.no_grad():
+        return _permute.unpermute_gradients(input_bwd, input_fwd, row_id_map, _given(prob))
+
+
+def sinkhorn(cost: Tensor, tol: float = 1e-4) -> Tensor:
+    return _sinkhorn.sinkhorn(cost, tol)
+
+
+def _given(prob: Tensor | None) -> Tensor | None:
+    return None if isinstance(prob, Tensor) and prob.shape == (0,) else prob

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from grouped_gemm.functional._routing import combine, gather, sort_slots
-from support import FP32, FP64, assert_matches, assert_same, each_routing
+from support import FP32, FP64, assert_matches, assert_same, each_device, each_routing
 
 
 @each_routing
@@ -68,7 +68,7 @@ def test_more_tokens_than_a_grid_dimension_holds(target):
     assert_same(combine(ordered, rows, None, ids.numel(), True, target.backend), 2 * x)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@each_device
 def test_opcheck(device):
     ids = torch.randint(-1, 5, (9, 2), device=device)
     torch.library.opcheck(sort_slots, (ids, 4, None))

@@ -76,6 +76,9 @@ each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU
 each_gpu_backend = _targets(*_GPU)
 each_backend = _targets(*_HALF)
 each_backend_and_type = _targets(*_HALF, *_OTHER_TYPES)
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 
@@ -143,7 +146,10 @@ def poison_free_memory():
 
 
 @contextlib.contextmanager
-def no_synchronisation():
+def no_synchronisation(device="cuda"):
+    if device == "cpu":
+        yield
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

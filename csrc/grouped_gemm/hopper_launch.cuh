@@ -37,7 +37,11 @@ typename TmaLoader<Config>::Params tma_params(const Problem& problem, const Slab
 template <class Config>
 typename GatherLoader<Config>::Params gather_params(const Problem& problem, const Gather& gather) {
   const Stack& source = gather.of_b ? problem.b : problem.a;
-  return {static_cast<const char*>(source.data), source.row_stride * size_of(source.dtype),
+  const int64_t row_bytes = source.rows > 1 ? source.row_stride * size_of(source.dtype) : 0;
+  if (gather.slots.data && row_bytes >> 32) {
+    throw std::invalid_argument("the tokens lie 4 GiB or more apart; expected a smaller stride");
+  }
+  return {static_cast<const char*>(source.data), static_cast<unsigned>(row_bytes),
           static_cast<int>(source.columns), static_cast<const int*>(gather.slots.data),
           static_cast<unsigned>(gather.top_k)};
 }

@@ -25,12 +25,15 @@ struct Operands {
   GG_HOST_DEVICE int vectors() const { return tokens.columns / Count; }
   __device__ Sum weight(int64_t slot) const { return weights ? weights[slot] : 1; }
 
+  __device__ void require(int row) const {
+    if (row >= sorted.rows) trap();
+  }
+
   __device__ Vector& in_token(int64_t token, int vector) const {
     return static_cast<Vector*>(tokens.data)[token * (tokens.row_stride / Count) + vector];
   }
 
   __device__ Vector& in_sorted(int row, int vector) const {
-    if (row >= sorted.rows) trap();
     return static_cast<Vector*>(sorted.data)[row * (sorted.row_stride / Count) + vector];
   }
 };
@@ -45,20 +48,22 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
     for (int64_t slot = token * on.top_k; slot < (token + 1) * on.top_k; ++slot) {
       const int row = on.rows[slot];
       if (row == -1) continue;
+      const int target = row < 0 ? -2 - row : row;
+      on.require(target);
       auto result = source;
       if (row < 0 || on.weights) {
         const auto weight = on.weight(slot);
 #pragma unroll
         for (int e = 0; e < On::kCount; ++e) result.set(e, row < 0 ? 0 : weight * source[e]);
       }
-      on.in_sorted(row < 0 ? -2 - row : row, vector) = result;
+      on.in_sorted(target, vector) = result;
     }
   }
 }
 
 template <class On>
 __global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 8;
   for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
     const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
     const int vector = i - token * on.vectors();
@@ -68,6 +73,10 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
       typename On::Vector loaded[kInFlight];
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) rows[j] = slot + j < end ? on.rows[slot + j] : -1;
+      int highest = -1;
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) highest = max(highest, rows[j]);
+      on.require(highest);
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
         if (rows[j] >= 0) loaded[j] = on.in_sorted(rows[j], vector);
@@ -98,6 +107,7 @@ __global__ void __launch_bounds__(kThreads) dot_rows(const On on) {
   for (int64_t i = first_item(); i - threadIdx.x < slots * kTeam; i += item_stride()) {
     const int64_t slot = i / kTeam, token = slot / on.top_k;
     const int row = slot < slots ? on.rows[slot] : -1;
+    on.require(row);
     typename On::Sum sum = 0;
 #pragma unroll 4
     for (int vector = lane; row >= 0 && vector < on.vectors(); vector += kTeam) {

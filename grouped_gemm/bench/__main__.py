@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import grouped_gemm
-from grouped_gemm.bench import options, report, timing
+from grouped_gemm.bench import layer_suite, options, report, timing
 from grouped_gemm.bench.suite import Result, Settings, Suite
 from grouped_gemm.bench.workloads import UsageError, Workload
 
@@ -41,8 +41,10 @@ def _run(args: argparse.Namespace) -> None:
     title = f"{suite.name} suite, {name}, {kind}, torch {torch.__version__}"
     console.print(title)
 
-    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend), args.kernels)
+    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend))
     results = _measure(suite, workloads, settings, console)
+    for result, workload in zip(results, workloads, strict=False) if args.kernels and gpu else ():
+        layer_suite.add_kernel_times(result, workload, settings)
     console.print(
         *report.detail_tables(results),
         report.table(suite, results),

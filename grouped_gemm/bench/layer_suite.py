@@ -104,9 +104,15 @@ def _details(
         "MiB kept for backward": {"pre-activation": pre} | {n: m[0] for n, m in memory.items()},
         "MiB at the peak": {name: peak for name, (_, peak) in memory.items()},
     }
-    if settings.kernels:
-        details["Microseconds in each kernel"] = kernel_times(next(iter(steps.values())))
     return details
+
+
+def add_kernel_times(result: Result, workload: Workload, settings: Settings) -> None:
+    """Call it after all races: once used, the profiler slows every later launch."""
+    inputs = layer.make_inputs(workload, settings)
+    function = partial(moe, backend=next(iter(settings.ours().values())))
+    step = Step(function, inputs, settings.randn(*inputs.x.shape))
+    result.details["Microseconds in each kernel"] = kernel_times(step)
 
 
 def kernel_times(step: Callable[[], object], repeats: int = 10) -> dict[str, float]:

@@ -20,7 +20,6 @@ class Settings:
     method: Method
     peers: bool
     backends: tuple[str, ...] = (AUTO,)
-    kernels: bool = False
 
     def ours(self) -> dict[str, str | None]:
         """Our contenders' names, each with its `backend` argument."""

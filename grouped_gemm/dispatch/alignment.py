@@ -88,15 +88,15 @@ def _is_transposed(stack: Tensor) -> bool:
 
 
 def _is_aligned(tensor: Tensor, along: int, distinct_lines: bool) -> bool:
-    sizes, strides = list(tensor.shape), list(tensor.stride())
-    length = sizes.pop(along)
-    if strides.pop(along) != 1 or tensor.data_ptr() % _ALIGNMENT:
+    shape, strides = tensor.shape, tensor.stride()
+    if strides[along] != 1 or tensor.data_ptr() % _ALIGNMENT:
         return False
     step = _ALIGNMENT // tensor.element_size()
-    return all(
-        size == 1 or (stride % step == 0 and not (distinct_lines and stride < length))
-        for size, stride in zip(sizes, strides, strict=True)
-    )
+    least = shape[along] if distinct_lines else 0
+    for dim in range(-len(shape), 0):
+        if dim != along and (strides[dim] % step or strides[dim] < least) and shape[dim] != 1:
+            return False
+    return True
 
 
 def _padding(tensor: Tensor) -> int:

@@ -92,8 +92,14 @@ def weight_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def unmarked(rows: Tensor) -> Tensor:
+    """Sort's rows, with those of dropped slots as plain as the others."""
+    return torch.where(rows < 0, -2 - rows, rows)
+
+
 def _by_slot(ordered: Tensor, rows: Tensor) -> Tensor:
-    return F.pad(ordered, (0, 0, 0, 1))[rows.clamp(min=-1)]
+    """A dropped slot reads a row of zeros, put first so that a row past the end stays an error."""
+    return F.pad(ordered, (0, 0, 1, 0))[rows.clamp(min=-1) + 1]
 
 
 def _lines(matrix: Tensor) -> Tensor:

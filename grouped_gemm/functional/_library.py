@@ -19,11 +19,38 @@ def define(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.grouped_gemm, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if "!" not in schema:  # an op that writes to an argument cannot have autograd
+        _LIBRARY.impl(name, _autograd_kernel(name, op, autograd), "Autograd")
+    return op
+
+
+def _autograd_kernel(
+    name: str,
+    op: Callable[..., Any],
+    autograd: tuple[Callable[..., None], Callable[..., Any]] | None,
+) -> Callable[..., Any]:
+    """What torch.library.register_autograd makes, less its walks over the schema on every call."""
+
+    def below_autograd(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = below_autograd(*arguments)
+        if autograd:
+            autograd[0](ctx, arguments, output)
+        return tuple(output) if isinstance(output, list) else output
 
     def refuse(*_: Any) -> None:
         raise NotImplementedError(f"grouped_gemm::{name} has no derivative: only gmm has a second")
 
-    if "!" not in schema:  # an op that writes to an argument cannot have autograd
-        setup, backward = autograd or (None, refuse)
-        torch.library.register_autograd(op, backward, setup_context=setup, lib=_LIBRARY)
-    return op
+    backward = autograd[1] if autograd else refuse
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
+
+    def kernel(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
+            return function.apply(*arguments)
+        return below_autograd(*arguments)
+
+    return kernel

@@ -17,13 +17,14 @@ class Activate {
     const float* row_weights;  // scale `out`, unless null
   };
 
-  __device__ Activate(const Params& params, const Tile& tile, int, int end)
-      : params_(params), tile_(tile), end_(end) {}
+  __device__ Activate(const Params& params, const Activation& activation, const Tile& tile, int,
+                      int end)
+      : params_(params), activation_(activation), tile_(tile), end_(end) {}
 
   __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) const {
     if (row >= end_) return;
-    const Gate gate = params_.activation.gate;
-    const bool paired = gate == Gate::kGateFirst || gate == Gate::kUpFirst;
+    const Gate gate = activation_.gate;
+    const bool paired = activation_.paired();
     const int lane = kVector * row_lane(), paired_column = tile_.feature / 2 + lane;
     int columns[2];
     bool inside[2];
@@ -56,13 +57,14 @@ class Activate {
     Floats xs, ups, ys, unused[2];
     x.to<Element>(xs);
     up.to<Element>(ups);
-    params_.activation.apply(xs, ups, ys, unused[0], unused[1]);
+    activation_.apply(xs, ups, ys, unused[0], unused[1]);
 #pragma unroll
     for (float& y : ys) y *= weight;
     return Vector::from<Element>(ys);
   }
 
   const Params& params_;
+  const Activation& activation_;
   const Tile& tile_;
   int end_;
 };

@@ -17,6 +17,20 @@ struct Activation {
   Gate gate;
   float alpha, limit, up_offset;
 
+  GG_HOST_DEVICE bool paired() const { return gate == Gate::kGateFirst || gate == Gate::kUpFirst; }
+
+  // Calls f with this activation. Nearly every model has plain SwiGLU, so that gets a copy of f in
+  // which it is a constant, and which ignores the order of the halves.
+  template <class F>
+  GG_HOST_DEVICE void specialise(F f) const {
+    if (function == Function::kSilu && paired() && alpha == 1 && limit == INFINITY &&
+        up_offset == 0) {
+      f(Activation{Function::kSilu, Gate::kGateFirst, 1, INFINITY, -0.f});
+    } else {
+      f(*this);
+    }
+  }
+
   // y = the activation of (x, up), with its derivatives dx and dup. Without a gate, up is ignored.
   // Comparisons stand in for min and max, which would swallow a NaN.
   template <int N>
@@ -53,7 +67,12 @@ struct Activation {
 
   GG_HOST_DEVICE static float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-    return __fdividef(1, 1 + __expf(-x));
+    // __expf and __fdividef spend as many instructions again on denormals.
+    constexpr float kLog2E = 1.44269504f;
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(-kLog2E * x));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + result));
+    return result;
 #else
     return 1 / (1 + expf(-x));
 #endif

@@ -21,8 +21,13 @@ class Differentiate {
     int64_t rows;
   };
 
-  __device__ Differentiate(const Params& params, const Tile& tile, int row, int end)
-      : params_(params), feature_(tile.feature), end_(end), next_(load(row)) {
+  __device__ Differentiate(const Params& params, const Activation& activation, const Tile& tile,
+                           int row, int end)
+      : params_(params),
+        activation_(activation),
+        feature_(tile.feature),
+        end_(end),
+        next_(load(row)) {
     // The rest of the tile's pre-activation starts towards L2: each lane takes one line in turn.
     const int slab = row_lane() % 2, part = row_lane() / 2 % 2;
     const int feature = feature_ + slab * kSlab;
@@ -41,8 +46,7 @@ class Differentiate {
     float sum = 0;
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      if (inside(row, slab))
-        sum += finish(row, feature(slab), grad[slab], now.pre[slab], now.weight);
+      sum += finish(row, slab, grad[slab], now.pre[slab], now.weight);
     }
 #pragma unroll
     for (int distance = 1; distance < kRowLanes; distance *= 2) {
@@ -59,7 +63,7 @@ class Differentiate {
     float weight;
   };
 
-  __device__ Gate gate() const { return params_.activation.gate; }
+  __device__ Gate gate() const { return activation_.gate; }
   __device__ int feature(int slab) const { return feature_ + slab * kSlab + kVector * row_lane(); }
   __device__ bool inside(int row, int slab) const {
     return row < end_ && feature(slab) < params_.scaled.width;
@@ -67,7 +71,7 @@ class Differentiate {
 
   __device__ int pre_column(int feature, int part) const {
     if (gate() == Gate::kInterleaved) return 2 * feature + part * kVector;
-    return feature + (part != (gate() == Gate::kUpFirst)) * params_.scaled.width;
+    return feature + (part != (params_.activation.gate == Gate::kUpFirst)) * params_.scaled.width;
   }
 
   __device__ __forceinline__ Loaded load(int row) const {
@@ -84,8 +88,9 @@ class Differentiate {
     return loaded;
   }
 
-  // Writes one vector's results, and returns its part of grad_s.
-  __device__ __forceinline__ float finish(int row, int feature, const Vector& grad,
+  // Writes one vector's results, and returns its part of grad_s. Past the last feature the
+  // inputs are zeros, so only the stores need a branch.
+  __device__ __forceinline__ float finish(int row, int slab, const Vector& grad,
                                           const Vector (&pre)[2], float weight) const {
     Vector x = pre[0], up = pre[1];
     if (gate() == Gate::kInterleaved) deinterleave(x, up);
@@ -93,7 +98,7 @@ class Differentiate {
     grad.to<Element>(grads);
     x.to<Element>(xs);
     up.to<Element>(ups);
-    params_.activation.apply(xs, ups, ys, dx, dup);
+    activation_.apply(xs, ups, ys, dx, dup);
 
     float sum = 0;
 #pragma unroll
@@ -103,8 +108,10 @@ class Differentiate {
       dx[i] *= weight * grads[i];
       dup[i] *= weight * grads[i];
     }
-    if (params_.scaled.data) params_.scaled.at(row, feature) = Vector::from<Element>(ys);
-    if (params_.grad_pre.data) {
+    const int feature = this->feature(slab);
+    const bool stores = inside(row, slab);
+    if (stores && params_.scaled.data) params_.scaled.at(row, feature) = Vector::from<Element>(ys);
+    if (stores && params_.grad_pre.data) {
       x = Vector::from<Element>(dx);
       up = Vector::from<Element>(dup);
       if (gate() == Gate::kInterleaved) interleave(x, up);
@@ -115,6 +122,7 @@ class Differentiate {
   }
 
   const Params& params_;
+  const Activation& activation_;
   int feature_, end_;
   Loaded next_;  // loaded a row ahead, to hide the latency
 };

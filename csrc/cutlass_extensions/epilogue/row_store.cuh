@@ -2,7 +2,7 @@
 // buffers, and shows it to a Visitor row by row. The visitor reads and writes global memory itself.
 //
 // In the output's own layout, 16-byte vectors serve every order of gate and up, and the loop stays
-// rolled: one copy of the arithmetic for each width, with the activation chosen at run time.
+// rolled: the code stays small although the activation is chosen at run time.
 #pragma once
 
 #include "cutlass_extensions/epilogue/staging.cuh"
@@ -15,8 +15,9 @@ namespace grouped_gemm {
 inline constexpr int kRowLanes = 8, kRowsAtOnce = kWarpgroupThreads / kRowLanes;
 __device__ inline int row_lane() { return threadIdx.x % kRowLanes; }
 
-// The visitor is made from (params, tile, row, end), and then called with (row, vectors) for each
-// of the thread's rows in turn, by whole warps. Rows from `end` on are not the tile's.
+// The visitor is made from (params, activation, tile, row, end), and then called with (row,
+// vectors) for each of the thread's rows in turn, by whole warps. Rows from `end` on are not the
+// tile's.
 template <class Config, class Visitor>
 struct RowStore {
   using Params = typename Visitor::Params;
@@ -41,27 +42,29 @@ struct RowStore {
     const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
     const int first = tile.start + tile.column + line;
     const int end = tile.start + lesser(tile.size, tile.column + Acc::kWidth);
-    Visitor visitor(params, tile, first, end);
+    params.activation.specialise([&](const auto& activation) __attribute__((always_inline)) {
+      Visitor visitor(params, activation, tile, first, end);
 #pragma unroll 1
-    for (int column = 0; column < Acc::kWidth; column += kRowsAtOnce) {
-      // With two buffers, the barrier that one is full also says that the other has been read.
-      char* buffer = staging.buffers[column / Staging::kRows % 2];
-      if (column % Staging::kRows == 0) {
+      for (int column = 0; column < Acc::kWidth; column += kRowsAtOnce) {
+        // With two buffers, the barrier that one is full also says that the other has been read.
+        char* buffer = staging.buffers[column / Staging::kRows % 2];
+        if (column % Staging::kRows == 0) {
 #pragma unroll
-        for (int from = 0; from < Acc::kWidth; from += 16) {
-          if (from / Staging::kRows * Staging::kRows != column) continue;
+          for (int from = 0; from < Acc::kWidth; from += 16) {
+            if (from / Staging::kRows * Staging::kRows != column) continue;
 #pragma unroll
-          for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-            store_transposed(buffer + slab * kBoxBytes + from % Staging::kRows * kLineBytes,
-                             &pairs[slab][from / 4]);
+            for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+              store_transposed(buffer + slab * kBoxBytes + from % Staging::kRows * kLineBytes,
+                               &pairs[slab][from / 4]);
+            }
           }
+          Staging::sync(consumer);
         }
-        Staging::sync(consumer);
+        const char* at = buffer + swizzled(column % Staging::kRows + line, 16 * row_lane());
+        const Vector vectors[2] = {load_shared(at), load_shared(at + kBoxBytes)};
+        visitor(first + column, vectors);
       }
-      const char* at = buffer + swizzled(column % Staging::kRows + line, 16 * row_lane());
-      const Vector vectors[2] = {load_shared(at), load_shared(at + kBoxBytes)};
-      visitor(first + column, vectors);
-    }
+    });
   }
 
  private:

@@ -13,7 +13,7 @@ struct GatherLoader {
   // Sorted row i is row slots[i] / top_k of the source, whose width is a multiple of 8.
   struct Params {
     const char* source;
-    int64_t row_bytes;
+    unsigned row_bytes;
     int width;
     const int* slots;
     unsigned top_k;
@@ -89,16 +89,21 @@ struct GatherLoader {
     to += swizzled(first_line(), 16 * lane());
     first += 8 * lane();
     const char* from = params.source + 2 * int64_t{first};
+    if (lines <= 0) return;
+    // All shuffles first: between the copies, each would add its whole latency.
+    int each[kSlab / 8];
+#pragma unroll
+    for (int i = 0; i < kSlab / 8; ++i) each[i] = __shfl_sync(~0u, rows, i, kLanes);
 #pragma unroll
     for (int i = 0; i < kSlab / 8; ++i) {
-      if (i % 4 == 0 && 8 * i >= lines) return;
-      const int row = __shfl_sync(~0u, rows, i, kLanes);
+      if (i == 4 && lines <= 8 * i) return;  // widths are multiples of 32
+      const int row = each[i];
+      const char* line = from + uint64_t{params.row_bytes} * static_cast<unsigned>(row);
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
         if (slab > 0 && slab * kSlab >= count) break;
         cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(
-            to + slab * kSlabBytes + 8 * i * kLineBytes,
-            from + row * params.row_bytes + slab * kLineBytes,
+            to + slab * kSlabBytes + 8 * i * kLineBytes, line + slab * kLineBytes,
             row >= 0 && first + slab * kSlab < params.width);
       }
     }
