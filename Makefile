@@ -6,7 +6,8 @@ BUILD_INPUTS := $(filter csrc/%,$(CXX_FILES)) $(wildcard build_support/*.py thir
 	setup.py pyproject.toml
 # One stamp for each environment and set of build options.
 STAMP := build/installed-$(firstword $(shell \
-	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" | cksum))
+	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \
+	$(if $(VIRTUAL_ENV),$$(date -r "$(ENV)/pyvenv.cfg")) | cksum))
 
 .PHONY: bench test lint install clean
 

@@ -1,6 +1,8 @@
 """What each platform compiles, and with which flags."""
 
 import os
+import re
+import shutil
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -87,10 +89,20 @@ def rocm(folder: Folder) -> Recipe:
             "them. Install hipblaslt-dev, or set ROCM_PATH."
         )
     headers = folder.link("rocm", home / "include")
-    common = f"{' '.join(_HOST_FLAGS)} -D__HIP_PLATFORM_AMD__ -DHIPBLAS_V2 -I{headers}"
-    return Recipe(
-        os.environ.get("CXX", "c++"), common, "-ldl -lpthread", _built_for(""), _blaslt("")
-    )
+    common = f"{' '.join(_HOST_FLAGS)} -D__HIP_PLATFORM_AMD__ -DHIPBLAS_V2 -isystem {headers}"
+    compiler, defines, sources = os.environ.get("CXX", "c++"), _built_for(""), _blaslt("")
+    # With a HIP compiler the routing kernels are built too. The HIP runtime stays unlinked, so that
+    # they use torch's copy.
+    if clang := shutil.which(os.environ.get("HIPCXX") or str(home / "llvm/bin/clang++")):
+        names = re.findall(r"[^;,\s]+", os.environ.get("PYTORCH_ROCM_ARCH") or "gfx90a;gfx942")
+        flags = [
+            "-x hip",
+            f"--rocm-path={folder.link('rocm-home', home)}",
+            os.environ.get("HIPFLAGS", ""),
+        ]
+        sources |= dict.fromkeys(_ROUTING, " ".join(flags + [f"--offload-arch={n}" for n in names]))
+        compiler, defines = clang, _built_for(" ".join(names)) + " -DGROUPED_GEMM_ROUTING"
+    return Recipe(compiler, common, "-ldl -lpthread", defines, sources)
 
 
 def _blaslt(flags: str) -> dict[str, str]:

@@ -99,6 +99,16 @@ def test_checkpointing_and_inference_mode(target, reentrant):
         assert_same([function(*inputs), buffer], [out, out])
 
 
+@each_backend
+@each_mode
+def test_the_result_may_be_changed_in_place(target, mode):
+    def function(a, b):
+        return gmm(a, b, target.sizes(SIZES), **flags(mode), backend=target.backend).mul_(2)
+
+    inputs = operands(target, mode, SIZES, 13, 24)
+    assert_matches(function, lambda a, b: 2 * reference_gmm(a, b, SIZES, mode), inputs)
+
+
 @each_mode
 def test_gradgradcheck(mode):
     target = Target("torch", "cpu", FP64)

@@ -43,7 +43,7 @@ def test_a_round_trip_and_its_gradients(device, top_k, limit):
 
     def ours(x, probs):
         rows, row_map = permute(x, indices, limit)
-        return unpermute(rows.square(), row_map, probs)
+        return unpermute(rows.square_(), row_map, probs)
 
     actual, grad = with_gradients(ours, [x, probs])
     expected, _ = with_gradients(lambda x, p: x * x * (p * kept).sum(1, True), [x, probs], grad)

@@ -56,9 +56,10 @@ void Products<dtype>::differentiate(const Problem& problem, const Gather& gather
   const int width = problem.b.columns;
   launch_visitor<ElementOf<dtype>, Differentiate<ElementOf<dtype>>>(
       problem, gather,
-      {activation, rows_of(pre, pre.columns), rows_of(grad_pre, pre.columns),
-       rows_of(scaled, width), static_cast<const float*>(row_weights.data),
-       static_cast<float*>(problem.out.data), pre.rows},
+      {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
+       rows_of(grad_pre, pre.columns), rows_of(scaled, width),
+       static_cast<const float*>(row_weights.data), static_cast<float*>(problem.out.data),
+       pre.rows},
       SlabMap::plain(), width);
 }
 

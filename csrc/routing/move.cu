@@ -61,9 +61,9 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
   }
 }
 
-template <class On>
+// A thread has kInFlight loads under way. More than k would only cost registers, and so threads.
+template <class On, int kInFlight>
 __global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
-  constexpr int kInFlight = 8;
   for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
     const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
     const int vector = i - token * on.vectors();
@@ -162,7 +162,11 @@ void gather(const Queue& queue, const Stack& tokens, const Stack& sorted, const 
 void combine(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
              const Stack& weights) {
   with_operands(tokens, sorted, rows, weights, [&](auto on) {
-    launch(combine_rows<decltype(on)>, tokens.rows * on.vectors(), queue, on);
+    using On = decltype(on);
+    const auto kernel = on.top_k <= 2   ? combine_rows<On, 2>
+                        : on.top_k <= 4 ? combine_rows<On, 4>
+                                        : combine_rows<On, 8>;
+    launch(kernel, tokens.rows * on.vectors(), queue, on);
   });
 }
 

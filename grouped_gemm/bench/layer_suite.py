@@ -101,7 +101,7 @@ def _details(
     memory = {name: step.memory() for name, step in steps.items()}
     pre = workload.rows * 2 * workload.intermediate * settings.dtype.itemsize / MIB
     details = {
-        "MiB kept for backward": {"pre-activation": pre} | {n: m[0] for n, m in memory.items()},
+        "MiB kept for backward": {"pre-act": pre} | {n: m[0] for n, m in memory.items()},
         "MiB at the peak": {name: peak for name, (_, peak) in memory.items()},
     }
     return details
@@ -120,7 +120,8 @@ def kernel_times(step: Callable[[], object], repeats: int = 10) -> dict[str, flo
     for _ in range(repeats):
         step()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()

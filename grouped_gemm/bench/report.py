@@ -1,6 +1,6 @@
 """Shows results as a table, as JSON and as a plot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import cycle
 from pathlib import Path
@@ -59,8 +59,7 @@ def _contenders(results: list[Result]) -> list[str]:
 def table(suite: Suite, results: list[Result]) -> Table:
     names = _contenders(results)
     shown = _table(f"Speed as a ratio to {suite.baseline}")
-    for heading in (f"{suite.baseline}\n{suite.unit}", *names):
-        shown.add_column(heading, justify="right", min_width=max(map(len, heading.split())))
+    _add_columns(shown, [f"{suite.baseline} {suite.unit}", *names])
     for label, group in _rows(results):
         means = ratios(group)
         cells = [f"{means[name]:.3f}" if name in means else "n/a" for name in names]
@@ -70,9 +69,15 @@ def table(suite: Suite, results: list[Result]) -> Table:
 
 
 def _table(title: str) -> Table:
-    shown = Table(title=Text(title), box=box.SIMPLE_HEAD)
+    shown = Table(title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     shown.add_column(no_wrap=True)
     return shown
+
+
+def _add_columns(shown: Table, headings: Iterable[str]) -> None:
+    for heading in headings:
+        # One word to a line, so that many contenders fit a narrow terminal.
+        shown.add_column("\n".join(heading.split()), justify="right", overflow="fold")
 
 
 def detail_tables(results: list[Result]) -> Iterator[Table]:
@@ -80,8 +85,7 @@ def detail_tables(results: list[Result]) -> Iterator[Table]:
     for title, first in results[0].details.items():
         if any(name.startswith(OURS) for name in first):
             shown = _table(title)
-            for name in first:
-                shown.add_column(name, justify="right")
+            _add_columns(shown, first)
             for result in results:
                 figures = result.details[title]
                 cells = [f"{figures[name]:.0f}" if name in figures else "n/a" for name in first]

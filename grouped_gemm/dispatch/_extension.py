@@ -1,5 +1,6 @@
 """The compiled module, and the passing of tensors to it."""
 
+import ctypes
 import functools
 import importlib
 from collections.abc import Callable
@@ -19,9 +20,12 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 @functools.cache
 def kernels() -> ModuleType:
+    name = "libtorch_hip.so" if torch.version.hip else "libtorch_cuda.so"
+    library = Path(torch.__file__).parent / "lib" / name
+    if torch.version.hip and library.exists():
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)  # our HIP kernels bind to its runtime
     module = importlib.import_module("_grouped_gemm_kernels")
-    library = "libtorch_hip.so" if torch.version.hip else "libtorch_cuda.so"
-    module.set_torch_library(str(Path(torch.__file__).parent / "lib" / library))
+    module.set_torch_library(str(library))
     return module
 
 

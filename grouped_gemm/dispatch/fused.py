@@ -45,8 +45,17 @@ class Gathering(NamedTuple):
     down_gradients: bool  # the input's and the weight's, which would share one pass
 
 
-def gathering(rows: int, up_width: int, intermediate: int, transposed_up: bool) -> Gathering:
-    return Gathering(up_width <= 1024, True, intermediate <= 512)
+def gathering(rows_per_expert: int, up_width: int, intermediate: int, up_is_nk: bool) -> Gathering:
+    """A pass costs the same for any weight, and a gathering load a share of the product's time.
+
+    That share is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
+    gathered operand would have been multicast. It is nothing while the weights' bytes set the pace.
+    """
+    if rows_per_expert <= 128:
+        return Gathering(True, True, True)
+    return Gathering(
+        up_width <= 1024, up_width <= (3072 if up_is_nk else 1536), intermediate <= 1024
+    )
 
 
 def activate(

@@ -92,8 +92,9 @@ class _Steps:
         if layer.rows is None:
             self.sizes = dispatch.sizes.prepare(layer.sizes, layer.x)
         self.activation = fused.encode(*layer.activation._parts())
+        experts, up_width, _ = layer.up.shape
         self.gathering = fused.gathering(
-            layer.row_count, layer.up.shape[1], layer.down.shape[2], layer.up.stride(2) != 1
+            layer.row_count // experts, up_width, layer.down.shape[2], layer.up.stride(2) == 1
         )
 
     def sorted(self, tokens: Tensor, in_load: bool) -> tuple[Tensor, Gather | None]:

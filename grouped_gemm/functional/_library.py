@@ -32,7 +32,8 @@ def _autograd_kernel(
     """What torch.library.register_autograd makes, less its walks over the schema on every call."""
 
     def below_autograd(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        # Below views too: a result that is a slice of a temporary must allow in-place changes.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
             return op(*arguments)
 
     def forward(ctx: Any, *arguments: Any) -> Any:

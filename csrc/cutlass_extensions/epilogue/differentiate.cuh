@@ -4,8 +4,11 @@
 //   grad_pre = s G activation'(pre),   scaled = s A (for down's gradient),   grad_s = sum(G A).
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "cutlass_extensions/epilogue/activation.hpp"
 #include "cutlass_extensions/epilogue/row_store.cuh"
+#include "cutlass_extensions/window.hpp"
 
 namespace grouped_gemm {
 
@@ -13,6 +16,7 @@ template <class Element>
 class Differentiate {
  public:
   struct Params {
+    CUtensorMap pre_map;  // ragged, with boxes as high as the widest tile
     Activation activation;
     Rows pre, grad_pre, scaled;
     const float* row_weights;  // or null, for ones
@@ -28,16 +32,17 @@ class Differentiate {
         feature_(tile.feature),
         end_(end),
         next_(load(row)) {
-    // The rest of the tile's pre-activation starts towards L2: each lane takes one line in turn.
-    const int slab = row_lane() % 2, part = row_lane() / 2 % 2;
-    const int feature = feature_ + slab * kSlab;
-    if (feature >= params.scaled.width || (part == 1 && gate() == Gate::kNone)) return;
-    const int column = gate() == Gate::kInterleaved
-                           ? lesser(2 * feature + part * kSlab, params.pre.width - kVector)
-                           : pre_column(feature, part);
-    for (row += (1 + row_lane() / 4) * kRowsAtOnce; row < end; row += 2 * kRowsAtOnce) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(&params.pre.at(row, column)));
+    // The rest of the tile's pre-activation starts towards L2, one box from each warp.
+    const int warp = threadIdx.x % kWarpgroupThreads / 32, part = warp / 2;
+    const int feature = feature_ + warp % 2 * kSlab;
+    if (threadIdx.x % 32 == 0 && (part == 0 || gate() != Gate::kNone)) {
+      const Window at = Window::ragged(tile);
+      const int column =
+          gate() == Gate::kInterleaved ? 2 * feature + part * kSlab : pre_column(feature, part);
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&params.pre_map, column, at.row + tile.column, at.z,
+                                             at.w);
     }
+    __syncwarp();
   }
 
   __device__ __forceinline__ void operator()(int row, const Vector (&grad)[2]) {

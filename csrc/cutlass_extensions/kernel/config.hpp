@@ -10,7 +10,8 @@ inline constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // the span of the shared-memory swizzle
 inline constexpr int kSlab = 64;        // wgmma's M, and the 16-bit elements in a line
 inline constexpr int kSlabBytes = kSlab * kLineBytes;
-inline constexpr int kConsumers = 2;  // warpgroups
+inline constexpr int kWidestTile = 192;  // columns; 208 spills
+inline constexpr int kConsumers = 2;     // warpgroups
 
 // Where byte `byte` of line `line` lies in a swizzled slab.
 GG_HOST_DEVICE int swizzled(int line, int byte) {
@@ -38,13 +39,13 @@ struct KernelConfig {
       product == Product::kWeightGradient ? Ragged::kDepth : Ragged::kRows;
   static constexpr bool kDepthMajorFeatures = product == Product::kWeightsNK;
   static constexpr Operand kGathered = gathered;
-  static constexpr int kGatherWarps = gathered == Operand::kNone ? 0 : 2;
+  static constexpr int kGatherWarps = gathered == Operand::kNone ? 0 : kWarpgroupWarps;
   static_assert(gathered != Operand::kFeatures || kRagged == Ragged::kDepth);
 
   // A block's tile, which one consumer warpgroup holds.
   static constexpr int kSlabs = 2;
   static constexpr int kBlockFeatures = kSlabs * kSlab;
-  static constexpr int kMaxWidth = 192;  // 208 spills
+  static constexpr int kMaxWidth = kWidestTile;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
   static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
 

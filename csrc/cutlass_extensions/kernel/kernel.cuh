@@ -1,6 +1,6 @@
-// The persistent grouped GEMM for sm_90a. A block has three warpgroups: in the first, one warp
-// loads, one schedules and two may gather; the other two, the consumers, take alternate tiles, so
-// that one's epilogue hides under the other's MMAs.
+// The persistent grouped GEMM for sm_90a. In a block's first warpgroup, one warp loads and one
+// schedules. The next two, the consumers, take alternate tiles, so that one's epilogue hides under
+// the other's MMAs. A fourth gathers, if an operand needs that.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -12,7 +12,10 @@ namespace grouped_gemm {
 
 template <class Config, class Scheduler, class Mainloop, class Epilogue>
 struct Kernel {
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads + 32 * Config::kGatherWarps;
+  // An SM has 512 registers for each thread of a warpgroup.
+  static constexpr int kLoaderRegisters = Config::kGatherWarps ? 32 : 40;
+  static constexpr int kConsumerRegisters = Config::kGatherWarps ? 224 : 232;
   static constexpr int kClusterSize = Config::kClusterSize;
   using Pipe = typename Mainloop::Pipe;
 
@@ -42,16 +45,17 @@ struct Kernel {
 
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
       if (warp == 0) {
         produce(params, storage);
       } else if (warp == 1 && cute::block_rank_in_cluster() == 0) {
         Scheduler::run(params.scheduler, storage.scheduler);
-      } else if (warp >= kWarpgroupWarps - Config::kGatherWarps) {
-        if constexpr (Config::kGatherWarps > 0) gather(params, storage);
       }
+    } else if (Config::kGatherWarps > 0 && warp >= (1 + kConsumers) * kWarpgroupWarps) {
+      cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+      if constexpr (Config::kGatherWarps > 0) gather(params, storage);
     } else {
-      cutlass::arch::warpgroup_reg_alloc<232>();
+      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(params, storage, warp / 4 - 1);
     }
 
