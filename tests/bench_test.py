@@ -109,9 +109,10 @@ def test_reads_each_familys_config(tmp_path, config, encoding):
     [
         "[512, 0, 7]",
         "512,0,7",
+        "\nRouting trace\n\ntokens\n512\n0\n7\n\n",
         "512; 0; 7\n",
         "512\t0  7",
-        '\ufeff"tokens"\r\n"512"\r\n\r\n0\r\n7\r\n',
+        '\ufeff"tokens"\r\n"512"\r\n0\r\n7\r\n',
         "# layer 3\n5.120000e+02\n0.0\n7",
     ],
 )
@@ -132,6 +133,9 @@ def test_reads_recorded_sizes(tmp_path, text):
         ("--sizes", "", "has no rows"),
         ("--sizes", "3\n-1", "line 2 has '-1'"),
         ("--sizes", "3\n1.000", "line 2 has '1.000'"),
+        ("--sizes", "tokens\nNaN\n3", "line 2 has 'NaN'"),
+        ("--sizes", "3\n#N/A\n4", "line 2 has '#N/A'"),
+        ("--sizes", "\ntokens\n\n3", "line 3 has ''"),
         ("--sizes", "3,,4", "line 1 has ''"),
         ("--sizes", "expert,rows\n0,5\n1,7", "line 2 has 2 values"),
         ("--sizes", "999\n1,024", "line 2 has 2 values"),

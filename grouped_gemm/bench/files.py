@@ -30,6 +30,7 @@ CONFIG_KEYS = {
         "moe_k",
     ),
 }
+_MISSING_VALUE = re.compile(r"#.*|[-+]?(nan|inf|infinity|n/?a|null|none|)", re.IGNORECASE)
 _TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
@@ -86,18 +87,26 @@ def read_sizes(path: Path) -> list[int]:
 
 
 def _table_cells(path: Path, text: str) -> list[tuple[str, str]]:
-    rows: dict[int, list[str]] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        line = line.partition("#")[0].strip().strip(",;")
-        if not line or (not rows and not re.search(r"\d", line)):
-            continue
-        rows[number] = [cell.strip("\"'") for cell in re.split(r"\s*[,;]\s*|\s+", line)]
-        if len(rows) > 1 and (wide := [n for n in (next(iter(rows)), number) if len(rows[n]) > 1]):
+    first = text[: len(text) - len(text.lstrip())].count("\n") + 1
+    lines = {
+        number: line.strip().strip(",;")
+        for number, line in enumerate(text.strip().splitlines(), first)
+        if not line.startswith("# ")
+    }
+    # Titles and the gaps above them go. A missing value must stay, to be refused.
+    for number, line in list(lines.items()):
+        if re.search(r"\d", line) or (line and _MISSING_VALUE.fullmatch(line.strip("\"'"))):
+            break
+        if line:
+            lines = {later: kept for later, kept in lines.items() if later > number}
+    rows = {number: re.split(r"\s*[,;]\s*|\s+", line) for number, line in lines.items()}
+    for number, row in rows.items():
+        if len(rows) > 1 and len(row) > 1:
             raise UsageError(
-                f"{path}, line {wide[0]} has {len(rows[wide[0]])} values and is not the only line; "
+                f"{path}, line {number} has {len(row)} values and is not the only line; "
                 "expected one row or one column of sizes, without thousands separators"
             )
-    return [(f"line {number}", cell) for number, row in rows.items() for cell in row]
+    return [(f"line {number}", cell.strip("\"'")) for number, row in rows.items() for cell in row]
 
 
 def _size(place: str, cell: str) -> int:

@@ -133,7 +133,14 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
         places = [row + (index - (len(names) - 1) / 2) * width for row in range(len(rows))]
         color = next(blues if name.startswith(OURS) else greys)
         bars = axes.bar(places, heights, width, label=name, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 * (len(names) > 3))
+        axes.bar_label(
+            bars,
+            fmt="%.2f",
+            fontsize=7,
+            padding=2,
+            rotation=90 * (len(names) > 3),
+            bbox={"color": "white", "pad": 0},
+        )
     axes.margins(x=0.01, y=0.1)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label=suite.baseline)
     axes.set_xticks(range(len(rows)), [label for label, _ in rows], fontsize=8, parse_math=False)
