@@ -1,8 +1,12 @@
-"""Trains a small byte-level MoE transformer on a text file."""
+"""Trains a small byte-level MoE transformer on a text file.
+
+Under torchrun, each rank holds a share of the experts, and FSDP2 shards the rest.
+"""
 
 import argparse
 import json
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +21,7 @@ import grouped_gemm
 
 BYTES = 256
 HEAD = 32
+DISTRIBUTED, RANK = "RANK" in os.environ, int(os.environ.get("RANK", 0))
 
 
 class Block(nn.Module):
@@ -57,11 +62,25 @@ class Transformer(nn.Module):
         return self.head(x), penalty
 
 
+def distribute(model: Transformer, device: torch.device) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    from grouped_gemm.distributed import shard_experts
+
+    mesh = torch.distributed.init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    layers = [m for m in model.modules() if isinstance(m, grouped_gemm.nn.MoE)]
+    sharded = {p for layer in layers for p in shard_experts(layer, mesh).experts.parameters()}
+    fully_shard(model, mesh=mesh, ignored_params=sharded)
+
+
 def train(text: bytes, args: argparse.Namespace) -> Iterator[float]:
     """Yields each step's loss, in nats per byte."""
     torch.manual_seed(args.seed)
     device = torch.device(args.device)
     model = Transformer(args).to(device)
+    if DISTRIBUTED:
+        distribute(model, device)
+        torch.manual_seed(args.seed + 1 + RANK)  # batches of its own
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
@@ -118,6 +137,19 @@ def parse_arguments() -> tuple[bytes, argparse.Namespace]:
 
 def main() -> None:
     text, args = parse_arguments()
+    if DISTRIBUTED:
+        if args.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl" if args.device == "cuda" else "gloo")
+    if RANK == 0:
+        train_and_report(text, args)
+    else:
+        list(train(text, args))
+    if DISTRIBUTED:
+        torch.distributed.destroy_process_group()
+
+
+def train_and_report(text: bytes, args: argparse.Namespace) -> None:
     print(f"Training on {len(text):,} bytes, on {args.device}")
     losses = []
     began = time.perf_counter()

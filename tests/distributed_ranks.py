@@ -1,0 +1,92 @@
+"""What each rank of distributed_test.py runs. Arguments: the checkpoint's folder, the device."""
+
+import copy
+import datetime
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from grouped_gemm import nn
+from grouped_gemm.distributed import _exchange, shard_experts
+
+FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
+dist.init_process_group(
+    "gloo" if DEVICE == "cpu" else "nccl", timeout=datetime.timedelta(seconds=60)
+)
+RANK, RANKS = dist.get_rank(), dist.get_world_size()
+close = torch.testing.assert_close
+
+
+def make_layer(seed=0):
+    torch.manual_seed(seed)
+    return nn.MoE(16, 8, 8, 2, bias=True, selection_bias=True, device=DEVICE)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def check_against_one_process(sharded, plain, counts):
+    """Rank r has counts[r] tokens, and the loss is the mean of the ranks' losses."""
+    x = torch.randn(sum(counts), 16, device=DEVICE, requires_grad=True)
+    expected = plain(x)
+    (expected.square().sum() / RANKS).backward()
+
+    mine = x.detach().split(counts)[RANK].requires_grad_()
+    y = sharded(mine)
+    y.square().sum().backward()
+    close(y, expected.split(counts)[RANK])
+    close(mine.grad / RANKS, x.grad.split(counts)[RANK])
+    for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+        if not isinstance(ours, DTensor):  # as DDP would
+            dist.all_reduce(ours.grad.div_(RANKS))
+        close(whole(ours.grad), theirs.grad)
+
+
+mesh = init_device_mesh(DEVICE, (RANKS,))
+for counts, favoured in [
+    ([9, 5, 7, 3], []),
+    ([6, 0, 0, 4], []),
+    ([4, 5, 0, 3], [0, 1]),
+    ([0] * 4, []),
+]:
+    plain = make_layer()
+    plain.gate.selection_bias[favoured] = 10  # then only rank 0 receives tokens
+    check_against_one_process(shard_experts(copy.deepcopy(plain), mesh), plain, counts[:RANKS])
+
+# Both of each token's experts live on rank 0, and it travels once.
+layer, routes, agree = shard_experts(make_layer(), mesh), [], _exchange.Route.agree
+layer.gate.selection_bias[:2] = 10
+_exchange.Route.agree = lambda *arguments: routes.append(agree(*arguments)) or routes[-1]
+layer(torch.randn(5, 16, device=DEVICE))
+assert [route.sent for route, _ in routes] == [[5] + [0] * (RANKS - 1)]
+
+with pytest.raises(TypeError, match="shard the experts once"):
+    shard_experts(layer, mesh)
+if RANKS > 1:
+    with pytest.raises(
+        ValueError, match=f"has 7 experts; expected a multiple of the mesh's {RANKS}"
+    ):
+        shard_experts(nn.MoE(16, 8, 7, 2), mesh)
+
+if RANKS == 4:
+    grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "ep"))
+    layer = shard_experts(make_layer(), grid["ep"])
+    fully_shard(layer.experts, mesh=grid["dp"])
+    fully_shard(layer, mesh=mesh)
+    check_against_one_process(layer, make_layer(), [9, 0, 7, 3])
+    dcp.save(layer.state_dict(), checkpoint_id=FOLDER)
+elif FOLDER.exists():
+    state = shard_experts(make_layer(seed=1), mesh).state_dict()
+    dcp.load(state, checkpoint_id=FOLDER)
+    close({k: whole(v) for k, v in state.items()}, make_layer().state_dict(), rtol=0, atol=0)
+    print("loaded")
+
+dist.destroy_process_group()

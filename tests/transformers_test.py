@@ -1,0 +1,173 @@
+"""experts_implementation="grouped_gemm", against the installed transformers."""
+
+import copy
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from grouped_gemm import Activation
+from support import BF16, FP32, assert_same, each_device, python
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+integration = importlib.import_module("grouped_gemm.integrations.transformers")
+
+FAMILIES = [
+    pytest.param(path.parent.name, name, id=name)
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    for name in re.findall(r"^@use_experts_implementation.*\nclass (\w+)", path.read_text(), re.M)
+]
+
+
+class AnyConfig:
+    """Answers every family's names for a tiny layer, with limits low enough to bite."""
+
+    def __init__(self, act="silu"):
+        self.act, self._experts_implementation = act, "eager"
+
+    def __getattr__(self, name):
+        answers = {"_act": self.act, "limit": 0.7, "alpha": 1.3, "intermediate|ffn": 8}
+        answers |= {"latent": None, "experts": 4, "hidden": 16}
+        for pattern, value in answers.items():
+            if re.search(pattern, name):
+                return value
+        raise AttributeError(name)
+
+
+def make_experts(family, name, act="silu"):
+    kind = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
+    experts = kind(AnyConfig(act))
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter)
+    return experts
+
+
+def assert_like_eager(experts):
+    x, weights = torch.randn(20, 16, requires_grad=True), torch.rand(20, 2, requires_grad=True)
+    ids, grad = torch.rand(20, 4).topk(2).indices, torch.randn(20, 16)
+
+    def run(implementation):
+        experts.config._experts_implementation = implementation
+        out = experts(x, ids, weights)
+        return [out, *torch.autograd.grad(out, [x, weights, *experts.parameters()], grad)]
+
+    torch.testing.assert_close(run("grouped_gemm"), run("eager"), rtol=1e-4, atol=1e-3)
+
+
+def test_the_walk_finds_the_families():
+    assert len(FAMILIES) >= 50
+
+
+@pytest.mark.parametrize(("family", "name"), FAMILIES)
+def test_every_family_matches_eager(family, name):
+    experts = make_experts(family, name)
+    assert_like_eager(experts)
+    # Step-3.7 clamps after the function, which no named activation does.
+    assert isinstance(integration._activation(experts), Activation) == (family != "step3p7")
+
+
+@pytest.mark.parametrize("act", sorted(set(transformers.activations.ACT2CLS) - {"prelu", "xielu"}))
+@pytest.mark.parametrize(
+    "family", [("mixtral", "MixtralExperts"), ("nemotron_h", "NemotronHExperts")]
+)
+def test_every_function_matches_eager(family, act):
+    assert_like_eager(make_experts(*family, act))
+
+
+def test_a_gate_that_the_user_replaced_is_called():
+    experts = make_experts("gpt_oss", "GptOssExperts")
+    experts._apply_gate = lambda x: x[..., :8].tanh()
+    assert_like_eager(experts)
+
+
+def test_a_bare_import_leaves_transformers_alone():
+    run = python("-c", "import sys, grouped_gemm; print('transformers' in sys.modules)")
+    assert run.stdout == "False\n"
+
+
+MODELS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
+    "olmoe": {"num_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 0},
+        **{"n_group": 1, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16},
+    },
+}
+
+
+def make_model(kind, implementation="grouped_gemm", top_k=2):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **{"vocab_size": 64, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2},
+        **{"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": top_k},
+        **{"initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": None, **MODELS[kind]},
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=implementation
+    )
+
+
+def logits_and_gradients(model, tokens):
+    model.zero_grad()
+    out = model(tokens, labels=tokens, use_cache=False)
+    out.loss.backward()
+    return [out.logits.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
+
+
+@each_device
+@pytest.mark.parametrize("kind", MODELS)
+def test_models_match_eager(kind, device):
+    # In bf16 a rounding could change the choice of experts, so there every token takes them all.
+    dtype, top_k, tolerance = (FP32, 2, 1e-4) if device == "cpu" else (BF16, 4, 0.05)
+    tokens = torch.randint(1, 64, (4, 24), device=device)
+    models = (make_model(kind, name, top_k).to(device, dtype) for name in ("grouped_gemm", "eager"))
+    for ours, eager in zip(*(logits_and_gradients(m, tokens) for m in models), strict=True):
+        assert (ours - eager).norm() <= tolerance * eager.norm()
+
+
+def test_generates_checkpoints_and_reloads(tmp_path):
+    model, tokens = make_model("qwen3_moe"), torch.randint(1, 64, (2, 8))
+    options = {"max_new_tokens": 6, "do_sample": False}
+    expected = make_model("qwen3_moe", "eager").generate(tokens, **options)
+    assert_same(model.generate(tokens, **options), expected)
+
+    plain = logits_and_gradients(copy.deepcopy(model), tokens)
+    model.gradient_checkpointing_enable()
+    assert_same(logits_and_gradients(model, tokens), plain)
+
+    model.save_pretrained(tmp_path)
+    assert "grouped_gemm" not in (tmp_path / "config.json").read_text()
+    loaded = type(model).from_pretrained(tmp_path, experts_implementation="grouped_gemm")
+    assert_same(logits_and_gradients(loaded, tokens), plain)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_compiles_as_one_graph(kind):
+    model, tokens = make_model(kind), torch.randint(1, 64, (2, 8))
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        logits_and_gradients(compiled, tokens), logits_and_gradients(model, tokens)
+    )
+
+
+def test_lora_on_the_experts_trains():
+    peft = pytest.importorskip("peft")
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets)
+    model, tokens = (
+        peft.get_peft_model(make_model("qwen3_moe"), config),
+        torch.randint(1, 64, (2, 8)),
+    )
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.02), []
+    for _ in range(15):
+        optimizer.zero_grad()
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.6 * losses[0]
