@@ -50,7 +50,8 @@ def cuda(folder: Folder) -> Recipe:
         nvcc, link_flags = home / "bin" / "nvcc", f"{link_flags} -L{home}/lib"
         # nvcc's own -I would have ninja track these headers, which pip unpacks anew each time.
         common += f" -isystem {home}/include -isystem {home}/include/cccl"
-    common += " -DNVCC_" + "_".join(map(str, toolchain.nvcc_version(folder.path / nvcc)))
+    version = toolchain.nvcc_version(folder.path / nvcc)
+    common += " -DNVCC_" + "_".join(map(str, version))  # so that a new compiler rebuilds
 
     if toolchain.CUTLASS_CHECKOUT.is_dir():
         cutlass = f"-I{folder.link('cutlass', toolchain.CUTLASS_CHECKOUT)}"
@@ -76,8 +77,9 @@ def cuda(folder: Folder) -> Recipe:
         sources |= _sources("tensor_map.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")
-    # CUTLASS's own kernel is exempt: it needs all 255 registers, and may spill on some target.
-    strict = tuple(name for name in sources if "/hopper_" in name)
+    # Only for the compiler that the kernel is tuned with: another's small spill must not cost its
+    # user the install. CUTLASS's own kernel needs all 255 registers, and is exempt too.
+    strict = tuple(name for name in sources if "/hopper_" in name and version[:2] == (13, 0))
     return Recipe(str(nvcc), common, link_flags, defines, sources, strict)
 
 

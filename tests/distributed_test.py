@@ -4,8 +4,11 @@ import json
 import os
 
 import pytest
+import torch
 
 from support import ROOT, python
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 sums over gloo")
 
 
 def torchrun(ranks, *arguments):

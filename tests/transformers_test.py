@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import os
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from grouped_gemm import Activation
-from support import BF16, FP32, assert_same, each_device, python
+from support import BF16, FP32, ROOT, assert_same, each_device, python
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 integration = importlib.import_module("grouped_gemm.integrations.transformers")
@@ -156,18 +157,21 @@ def test_compiles_as_one_graph(kind):
     )
 
 
-def test_lora_on_the_experts_trains():
-    peft = pytest.importorskip("peft")
-    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets)
-    model, tokens = (
-        peft.get_peft_model(make_model("qwen3_moe"), config),
-        torch.randint(1, 64, (2, 8)),
-    )
-    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.02), []
-    for _ in range(15):
-        optimizer.zero_grad()
-        losses.append(model(tokens, labels=tokens).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < 0.6 * losses[0]
+def test_the_example_fine_tunes_a_folder_with_lora(tmp_path):
+    pytest.importorskip("peft")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({str(n): n for n in range(64)}, unk_token="0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    folder, text, adapter = (tmp_path / name for name in ("model", "text", "adapter"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    make_model("olmoe").save_pretrained(folder)
+    text.write_text("3 1 4 15 9 2 6 5 " * 20)
+
+    options = ["--steps", "25", "--context", "16", "--lr", "0.02"]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    run = python("examples/finetune.py", folder, text, adapter, *options, env=env)
+    assert run.returncode == 0, run.stderr
+    first, last = map(float, re.search(r"Loss (\S+) -> (\S+)\.", run.stdout).groups())
+    assert last < 0.6 * first
+    assert (adapter / "adapter_model.safetensors").exists()

@@ -1,0 +1,66 @@
+"""Fine-tunes a Hugging Face MoE model on a text file, with LoRA on its experts. Needs peft."""
+
+import argparse
+from pathlib import Path
+
+import peft
+import torch
+from rich.progress import Progress
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import grouped_gemm.integrations.transformers  # noqa: F401
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument("output", type=Path, help="a new folder, for the adapter")
+    parser.add_argument("--lr", type=float, default=2e-4)
+    for name, default in {"steps": 100, "batch": 4, "context": 512, "rank": 8}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    args = parser.parse_args()
+    if min(args.steps, args.batch, args.context - 1, args.rank) < 1:
+        parser.error("steps, batch and rank must be 1 or more, and context 2 or more")
+    if args.output.exists():
+        parser.error(f"{args.output} exists; expected a new folder")
+    try:
+        text = args.text.read_text(encoding="utf-8-sig")
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text).input_ids)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot tokenise {args.text} for {args.model}: {error}")
+    if len(tokens) < args.context:
+        parser.error(f"{args.text} has {len(tokens)} tokens; expected at least {args.context}")
+
+    torch.manual_seed(0)
+    gpu = torch.cuda.is_available()
+    base = AutoModelForCausalLM.from_pretrained(
+        args.model,
+        experts_implementation="grouped_gemm",
+        dtype=torch.bfloat16 if gpu else torch.float32,
+        device_map="cuda" if gpu else "cpu",
+    )
+    stacks = [n for n, p in base.named_parameters() if p.dim() == 3 and n.endswith("_proj")]
+    if not stacks:
+        parser.error(f"{args.model} has no experts; expected a mixture-of-experts model")
+    lora = peft.LoraConfig(r=args.rank, target_modules=[], target_parameters=stacks)
+    model = peft.get_peft_model(base, lora).train()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
+
+    windows, losses = tokens.unfold(0, args.context, 1), []
+    with Progress(transient=True) as bar:
+        task = bar.add_task("loss", total=args.steps)
+        for _ in range(args.steps):
+            batch = windows[torch.randint(len(windows), (args.batch,))].to(base.device)
+            loss = model(batch, labels=batch, use_cache=False).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
+    model.save_pretrained(str(args.output))
+    print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}. The adapter is in {args.output}")
+
+
+if __name__ == "__main__":
+    main()
