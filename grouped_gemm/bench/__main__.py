@@ -43,8 +43,9 @@ def _run(args: argparse.Namespace) -> None:
 
     settings = Settings(device, dtype, method, not args.quick, tuple(args.backend))
     results = _measure(suite, workloads, settings, console)
-    for result, workload in zip(results, workloads, strict=False) if args.kernels and gpu else ():
-        layer_suite.add_kernel_times(result, workload, settings)
+    if args.kernels and gpu:
+        for result, workload in zip(results, workloads, strict=True):
+            layer_suite.add_kernel_times(result, workload, settings)
     console.print(
         *report.detail_tables(results),
         report.table(suite, results),

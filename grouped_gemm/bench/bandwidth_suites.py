@@ -36,7 +36,7 @@ def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
 
 def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     inputs = layer.make_inputs(workload, settings)
-    expected = layer.reference(*inputs.widened())
+    expected = layer.reference(*layer.widened(inputs))
     batches = list(zip(*(t.split(tokens) for t in inputs[:3]), strict=True))
     contenders: dict[str, Callable[[], object]] = {}
 

@@ -1,6 +1,6 @@
 """An MoE layer's inputs, and the ways to compute it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -21,9 +21,6 @@ class Inputs(NamedTuple):
     up: Tensor
     down: Tensor
 
-    def widened(self) -> "Inputs":
-        return Inputs(*(t.detach().float() if t.is_floating_point() else t for t in self))
-
 
 Layer = Callable[..., Tensor]  # of Inputs' fields
 
@@ -34,6 +31,10 @@ def make_inputs(workload: Workload, settings: Settings) -> Inputs:
     up = settings.randn(experts, 2 * intermediate, hidden, scale=hidden**-0.5)
     down = settings.randn(experts, hidden, intermediate, scale=intermediate**-0.5)
     return Inputs(settings.randn(workload.tokens, hidden), ids, weights, up, down)
+
+
+def widened(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [t.detach().float() if t.is_floating_point() else t for t in tensors]
 
 
 def swiglu(pre: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ class Step:
 
     def in_fp32(self) -> list[Tensor]:
         """Rounded afterwards, to save memory."""
-        inputs = [x.detach().float() if x.is_floating_point() else x for x in self.inputs]
-        return [x.to(self.grad.dtype) for x in Step(self.function, inputs, self.grad.float())()]
+        wide = Step(self.function, layer.widened(self.inputs), self.grad.float())
+        return [x.to(self.grad.dtype) for x in wide()]
 
     def memory(self) -> tuple[float, float]:
         """MiB kept for backward, and at the peak, beyond the inputs."""
@@ -55,19 +55,20 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
     expected = routed(layer.reference).in_fp32()
     steps: dict[str, Step] = {}
 
-    def enter(name: str, make: Callable[[], layer.Layer]) -> None:
-        step = routed(make())
+    def enter(name: str, function: layer.Layer) -> None:
+        step = routed(function)
         verify(name, step(), expected)
         steps[name] = step
 
     for name, backend in settings.ours().items():
-        enter(name, partial(partial, moe, backend=backend))
+        enter(name, partial(moe, backend=backend))
     absent = {}
     if settings.peers:
         steps[SORTED] = _sorted_step(workload, inputs, settings)
-        enter(COMPOSED, lambda: layer.composed)
-        make = partial(layer.transformers_experts, inputs.up)
-        absent = admit({TRANSFORMERS: partial(enter, TRANSFORMERS, make)})
+        enter(COMPOSED, layer.composed)
+        absent = admit(
+            {TRANSFORMERS: lambda: enter(TRANSFORMERS, layer.transformers_experts(inputs.up))}
+        )
     expected.clear()
 
     details = _details(steps, workload, settings) if settings.device.type == "cuda" else {}
@@ -100,11 +101,10 @@ def _details(
 ) -> dict[str, dict[str, float]]:
     memory = {name: step.memory() for name, step in steps.items()}
     pre = workload.rows * 2 * workload.intermediate * settings.dtype.itemsize / MIB
-    details = {
+    return {
         "MiB kept for backward": {"pre-act": pre} | {n: m[0] for n, m in memory.items()},
         "MiB at the peak": {name: peak for name, (_, peak) in memory.items()},
     }
-    return details
 
 
 def add_kernel_times(result: Result, workload: Workload, settings: Settings) -> None:
