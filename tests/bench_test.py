@@ -51,6 +51,7 @@ def test_quick_races_only_ours_and_dense(capsys):
     ("suite", "cases"),
     [
         ("layer", ["layer"]),
+        ("model", ["model"]),
         ("decode", ["T=1", "T=16", "T=128"]),
         ("routing", ["gather", "combine"]),
     ],

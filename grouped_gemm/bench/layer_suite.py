@@ -10,12 +10,11 @@ from torch import Tensor
 
 from grouped_gemm import mlp, moe
 from grouped_gemm.bench import gemm_suite, layer
-from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
+from grouped_gemm.bench.suite import BASELINE, MIB, Result, Settings, Suite, admit, peak_mib, verify
 from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import Workload
 
 SORTED, COMPOSED, TRANSFORMERS = "mlp, sorted rows", "composed", "transformers"
-MIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,12 @@ class Step:
         wide = Step(self.function, layer.widened(self.inputs), self.grad.float())
         return [x.to(self.grad.dtype) for x in wide()]
 
-    def memory(self) -> tuple[float, float]:
-        """MiB kept for backward, and at the peak, beyond the inputs."""
-        leaves, before = self.leaves(), torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
+    def kept_mib(self) -> float:
+        """For backward, beyond the inputs."""
+        self.leaves()
+        before = torch.cuda.memory_allocated()
         out = self.function(*self.inputs)
-        kept = torch.cuda.memory_allocated() - before - out.nbytes
-        torch.autograd.grad(out, leaves, self.grad)
-        return kept / MIB, (torch.cuda.max_memory_allocated() - before) / MIB
+        return (torch.cuda.memory_allocated() - before - out.nbytes) / MIB
 
 
 def run(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -99,11 +96,10 @@ def _sorted_step(workload: Workload, inputs: layer.Inputs, settings: Settings) -
 def _details(
     steps: dict[str, Step], workload: Workload, settings: Settings
 ) -> dict[str, dict[str, float]]:
-    memory = {name: step.memory() for name, step in steps.items()}
     pre = workload.rows * 2 * workload.intermediate * settings.dtype.itemsize / MIB
     return {
-        "MiB kept for backward": {"pre-act": pre} | {n: m[0] for n, m in memory.items()},
-        "MiB at the peak": {name: peak for name, (_, peak) in memory.items()},
+        "MiB kept for backward": {"pre-act": pre} | {n: s.kept_mib() for n, s in steps.items()},
+        "MiB at the peak": {name: peak_mib(step) for name, step in steps.items()},
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grouped_gemm.bench import bandwidth_suites, files, gemm_suite, layer_suite
+from grouped_gemm.bench import bandwidth_suites, files, gemm_suite, layer_suite, model_suite
 from grouped_gemm.bench.suite import AUTO
 from grouped_gemm.bench.workloads import (
     DEFAULT_SKEW,
@@ -25,6 +25,7 @@ SUITES = {
     for suite in (
         gemm_suite.SUITE,
         layer_suite.SUITE,
+        model_suite.SUITE,
         bandwidth_suites.DECODE,
         bandwidth_suites.ROUTING,
     )
@@ -40,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
         description="Times an MoE layer and its grouped products against what the GPU can do.",
     )
     result.add_argument("--suite", choices=SUITES, default="gemm", help="default: gemm")
-    case = result.add_argument_group("what to time (default: all named workloads)")
+    case = result.add_argument_group("what to time (default: the suite's named workloads)")
     source = case.add_mutually_exclusive_group()
     source.add_argument(
         "--workload",
@@ -103,8 +104,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if sizes and args.suite == "decode":
-        raise UsageError("the decode suite draws its own routing, so --sizes cannot apply")
+    if sizes and args.suite in ("decode", "model"):
+        raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:
             raise UsageError(f"--sizes fixes the routing, so {_flags(clash)} cannot apply")
@@ -120,7 +121,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         fields |= files.read_config(path, missing)
         chosen = [Workload(name, **fields)]
     elif args.workload or len(missing) == len(_SHAPE):
-        chosen = [replace(WORKLOADS[n], **given) for n in dict.fromkeys(args.workload or WORKLOADS)]
+        names = dict.fromkeys(args.workload or SUITES[args.suite].workloads)
+        chosen = [replace(WORKLOADS[name], **given) for name in names]
     elif missing:
         raise UsageError(f"the shape lacks {_flags(missing)}; give that, --workload or --config")
     else:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.bench.timing import Method
-from grouped_gemm.bench.workloads import Workload
+from grouped_gemm.bench.workloads import WORKLOADS, Workload
 
 OURS, BASELINE, AUTO = "grouped_gemm", "baseline", "auto"
+MIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Suite(NamedTuple):
     unit: str  # of the baseline's rate
     cases: int  # for each workload
     run: Callable[[Workload, Settings], Iterator[Result]]
+    workloads: tuple[str, ...] = tuple(WORKLOADS)  # those that run unless others are asked for
 
 
 def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:
@@ -63,6 +65,14 @@ def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:
         except (RuntimeError, AttributeError, ImportError) as error:  # a peer is not everywhere
             absent[name] = str(error).partition("\n")[0]
     return absent
+
+
+def peak_mib(step: Callable[[], object]) -> float:
+    """GPU memory at the step's peak, beyond what was held before."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / MIB
 
 
 def verify(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

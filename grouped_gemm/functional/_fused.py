@@ -210,17 +210,16 @@ def _up_backward(
     grad_pre: Tensor, steps: _Steps, wanted: list[str], grads: dict[str, Tensor]
 ) -> None:
     layer = steps.layer
+    if "x" in wanted:  # first, so that its sorted rows are freed before up's gradient is made
+        grads["x"] = steps.times(grad_pre, layer.up)
+        if layer.rows is not None:
+            grads["x"] = routing.combine(grads["x"], layer.rows, None, "hopper")
     if "up" in wanted:
         grads["up"] = _like(layer.up)
         x, gather = steps.sorted(layer.x, steps.gathering.up_gradient)
         steps.outer(x, grad_pre, grads["up"].mT, gather)
-        del x
     if "up_bias" in wanted:
         grads["up_bias"] = _column_sums(grad_pre, None, steps)
-    if "x" in wanted:
-        grads["x"] = steps.times(grad_pre, layer.up)
-        if layer.rows is not None:
-            grads["x"] = routing.combine(grads["x"], layer.rows, None, "hopper")
 
 
 def _by_slot(by_row: Tensor, rows: Tensor) -> Tensor:
