@@ -108,7 +108,8 @@ def rocm(folder: Folder) -> Recipe:
 
 
 def _blaslt(flags: str) -> dict[str, str]:
-    return _sources("blaslt.cpp blaslt_plan.cpp", flags) | _sources("platform.cpp")
+    names = "blaslt_library.cpp blaslt_plan.cpp blaslt_matmul.cpp blaslt_loop.cpp"
+    return _sources(names, flags) | _sources("platform.cpp")
 
 
 def _sources(names: str, flags: str = "") -> dict[str, str]:

@@ -6,7 +6,7 @@ Everything runs on the GPU, with no synchronisation, and on the CPU. Outputs are
 import torch
 from torch import Tensor
 
-from grouped_gemm.functional import _checks as check
+from grouped_gemm import _checks as check
 from grouped_gemm.functional._routing import sort_slots
 
 __all__ = [

@@ -8,6 +8,7 @@ import torch
 
 from grouped_gemm.bench import gemm_suite, options, timing
 from grouped_gemm.bench.__main__ import main
+from grouped_gemm.bench.dense_suites import LINEAR_ACTIVATIONS, LINEAR_ROWS
 from grouped_gemm.bench.workloads import WORKLOADS, UsageError
 
 TINY = ["--hidden", "32", "--intermediate", "16", "--experts", "4", "--top-k", "2"]
@@ -52,6 +53,8 @@ def test_quick_races_only_ours_and_dense(capsys):
     [
         ("layer", ["layer"]),
         ("model", ["model"]),
+        ("dense", ["step"]),
+        ("linear", [f"{n} rows, {name}" for n in LINEAR_ROWS for name in LINEAR_ACTIVATIONS]),
         ("decode", ["T=1", "T=16", "T=128"]),
         ("routing", ["gather", "combine"]),
     ],

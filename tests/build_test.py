@@ -1,13 +1,14 @@
 """The build's own logic, and what it produced."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 
 import pytest
 
 from build_support import architectures, strict_nvcc, toolchain
-from support import python
+from support import ROOT, python
 
 
 @pytest.mark.parametrize(
@@ -76,3 +77,12 @@ def test_the_module_needs_no_torch_and_no_cuda_library():
     linked = subprocess.run(["ldd", spec.origin], capture_output=True, text=True, check=True).stdout
     libraries = [line.split()[0] for line in linked.splitlines()]
     assert not [name for name in libraries if name.startswith(("libcu", "libtorch", "libc10"))]
+
+
+def test_the_module_has_every_name_that_the_bindings_give_it():
+    kernels = pytest.importorskip("_grouped_gemm_kernels")
+    # The part before the first condition is in every build.
+    source = (ROOT / "csrc/grouped_gemm/bindings.cpp").read_text().split("PYBIND11_MODULE")[1]
+    names = re.findall(r'"(\w+)"', source.partition("#if")[0])
+    assert len(names) > 5
+    assert [name for name in names if not hasattr(kernels, name)] == []

@@ -33,16 +33,18 @@ def pytest_runtest_call():
         return (yield)
     except ValueError as error:
         if re.search(
-            "cannot run this: (torch's op|hipBLASLt has no|it takes bfloat16)", str(error)
+            "cannot run this: (torch's op|it takes bfloat16)|hipBLASLt (has no|does not)",
+            str(error),
         ):
             pytest.skip(str(error))
         raise
 
 
 @pytest.fixture(autouse=True)
-def clean_slate(request, monkeypatch):
+def clean_slate(request, monkeypatch, tmp_path):
     """Seeds the inputs, and makes memory that nothing wrote read as NaN."""
     monkeypatch.delenv("GROUPED_GEMM_BACKEND", raising=False)
+    monkeypatch.setenv("GROUPED_GEMM_TUNING_FILE", str(tmp_path / "tuning.json"))
     torch.manual_seed(0)
     on_gpu = bool(request.node.get_closest_marker("gpu"))
     if on_gpu:

@@ -17,7 +17,7 @@ from support import BF16, FP16, FP32, FP64, python
 
 GPU = torch.device("cuda", 0)
 CACHES = [_extension.kernels, machine.sm, machine.build_fault]
-CACHES += [choice.defaults, choice._unfitness, choice._warn_once]
+CACHES += [choice.defaults, choice.unfitness, choice._warn_once]
 
 
 @pytest.fixture

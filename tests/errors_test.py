@@ -64,7 +64,7 @@ WEIGHTS = {"x": zeros(6, 4), "up": zeros(2, 10, 4), "down": zeros(2, 4, 5)}
         ({"up": zeros(2, 5, 4)}, ValueError, "up has shape [2, 5, 4]; expected [E=2, 2I=10, H=4]"),
         ({"activation": "relu"}, ValueError, "expected [E=2, I=5, H=4]"),
         ({"down": zeros(2, 5, 4)}, ValueError, "down has shape [2, 5, 4]; expected [E, H=4, I]"),
-        ({"batch_sizes": None}, ValueError, "expected [H=4, I]"),
+        ({"batch_sizes": None}, ValueError, "expected [out, I]"),
         ({"x": zeros(2, 3, 4)}, ValueError, "x has shape [2, 3, 4]; expected [M, H]"),
         ({"up_bias": zeros(2, 5)}, ValueError, "up_bias has shape [2, 5]"),
         ({"down_bias": zeros(2, 4).half()}, TypeError, "down_bias is torch.float16"),

@@ -12,9 +12,11 @@ namespace py = pybind11;
 namespace grouped_gemm {
 namespace {
 
-// Binds a function that works on a device, which Python has made torch's current one.
+// Binds a function that works on a device, which Python has made torch's current one. Were this
+// named `bind`, a function of standard types would silently get std::bind.
 template <class Result, class Where, class... Rest>
-void bind(py::module_& module, const std::string& name, Result (*function)(const Where&, Rest...)) {
+void expose(py::module_& module, const std::string& name,
+            Result (*function)(const Where&, Rest...)) {
   module.def(name.c_str(), [function](const Where& where, Rest... rest) {
     // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
     const py::gil_scoped_release unlocked;
@@ -26,9 +28,9 @@ void bind(py::module_& module, const std::string& name, Result (*function)(const
 
 template <DType dtype>
 void bind_hopper(py::module_ module) {
-  bind(module, "gmm", hopper::Products<dtype>::gmm);
-  bind(module, "activate", hopper::Products<dtype>::activate);
-  bind(module, "differentiate", hopper::Products<dtype>::differentiate);
+  expose(module, "gmm", hopper::Products<dtype>::gmm);
+  expose(module, "activate", hopper::Products<dtype>::activate);
+  expose(module, "differentiate", hopper::Products<dtype>::differentiate);
 }
 
 }  // namespace
@@ -37,8 +39,12 @@ void bind_hopper(py::module_ module) {
 PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   using namespace grouped_gemm;
   module.def("set_torch_library", set_torch_library);
-  bind(module, "blaslt_gmm", blaslt::gmm);
-  module.attr("blaslt_scratch_bytes") = blaslt::kScratchBytes;
+  expose(module, "blaslt_gmm", blaslt::gmm);
+  expose(module, "blaslt_matmul", blaslt::matmul);
+  expose(module, "blaslt_algorithms", blaslt::algorithms);
+  module.def("blaslt_library", blaslt::library);
+  module.attr("blaslt_epilogues") = blaslt::epilogues();
+  module.attr("blaslt_workspace_bytes") = blaslt::kWorkspaceBytes;
 
 #ifdef __HIP_PLATFORM_AMD__
   module.attr("platform") = "rocm";
@@ -55,22 +61,22 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   module.attr("architectures") = py::str(GROUPED_GEMM_ARCHITECTURES).attr("split")();
 
 #ifdef GROUPED_GEMM_SM80
-  bind(module, "cutlass_gmm", sm80::gmm);
+  expose(module, "cutlass_gmm", sm80::gmm);
   module.def("cutlass_scratch_bytes", [](int experts, int columns, bool trans_a) {
     return sm80::ProblemList(experts, columns, trans_a).bytes();
   });
-  bind(module, "grouped_mm_find_ends", grouped_mm::find_ends);
-  bind(module, "grouped_mm_zero_gaps", grouped_mm::zero_gaps);
+  expose(module, "grouped_mm_find_ends", grouped_mm::find_ends);
+  expose(module, "grouped_mm_zero_gaps", grouped_mm::zero_gaps);
 #endif
 #ifdef GROUPED_GEMM_HOPPER
   bind_hopper<DType::kBFloat16>(module.def_submodule("hopper_bf16"));
   bind_hopper<DType::kFloat16>(module.def_submodule("hopper_fp16"));
 #endif
 #ifdef GROUPED_GEMM_ROUTING
-  bind(module, "sort_scratch_bytes", routing::sort_scratch_bytes);
-  bind(module, "sort", routing::sort);
-  bind(module, "gather", routing::gather);
-  bind(module, "combine", routing::combine);
-  bind(module, "dots", routing::dots);
+  expose(module, "sort_scratch_bytes", routing::sort_scratch_bytes);
+  expose(module, "sort", routing::sort);
+  expose(module, "gather", routing::gather);
+  expose(module, "combine", routing::combine);
+  expose(module, "dots", routing::dots);
 #endif
 }

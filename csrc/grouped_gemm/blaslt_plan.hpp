@@ -1,51 +1,54 @@
 // One matmul of the vendor's library, with its descriptors and its algorithm.
 #pragma once
 
+#include <array>
 #include <memory>
-#include <tuple>
+#include <vector>
 
-#include "grouped_gemm/platform.hpp"
-#include "grouped_gemm/problem.hpp"
-
-#ifdef __HIP_PLATFORM_AMD__
-#include <hipblaslt/hipblaslt.h>
-#else
-#include <cublasLt.h>
-#endif
+#include "grouped_gemm/blaslt.hpp"
+#include "grouped_gemm/blaslt_library.hpp"
+#include "grouped_gemm/lru_cache.hpp"
 
 namespace grouped_gemm::blaslt {
 
-void check(BLAS(Status_t) status, const char* what);
-
-// out (+)= a @ b + bias, on single matrices that are not empty. a and b are contiguous along either
-// dimension and out along its rows. Every line, and the bias, starts on 16 bytes.
-struct Matmul {
-  Stack a, b, out;
-  const void* bias;  // of out's type, or null
-  bool accumulate, tf32;
-
-  // All that a Plan depends on.
-  auto key() const {
-    return std::tuple(a.rows, a.columns, b.columns, a.row_stride, a.column_stride, b.row_stride,
-                      b.column_stride, out.row_stride, a.dtype, out.dtype, bias != nullptr, tf32);
-  }
-};
-
 class Plan {
  public:
-  Plan(BLAS(LtHandle_t) handle, const Matmul& matmul, size_t workspace_bytes);
-  void run(BLAS(LtHandle_t) handle, const Matmul& matmul, void* workspace, GPU(Stream_t) stream);
+  static constexpr int kMostAlgorithms = 256;
+
+  // All that a plan depends on.
+  using Key = std::array<int64_t, 11 + 6 * 4>;
+  static Key key(const Matmul& matmul);
+
+  Plan(BLAS(LtHandle_t) handle, const Matmul& matmul);
+  void run(const Matmul& matmul, void* workspace, GPU(Stream_t) stream);
+
+  // The first `most` that support the matmul, the most promising first.
+  std::vector<BLAS(LtMatmulAlgo_t)> algorithms(const Matmul& matmul, int most) const;
 
  private:
   template <class Handle>
   using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, BLAS(Status_t) (*)(Handle)>;
   static Owned<BLAS(LtMatrixLayout_t)> layout(const Stack& matrix);
   static Owned<BLAS(LtMatmulDesc_t)> operation(const Matmul& matmul);
+  void point_at(const Matmul& matmul);
 
+  BLAS(LtHandle_t) handle_;
   Owned<BLAS(LtMatmulDesc_t)> operation_;
-  Owned<BLAS(LtMatrixLayout_t)> a_, b_, out_;
+  Owned<BLAS(LtMatrixLayout_t)> a_, b_, c_, out_;
   BLAS(LtMatmulAlgo_t) algorithm_;
-  size_t workspace_bytes_;
+};
+
+// A handle, and the plans that were made with it. Not thread-safe.
+class Planner {
+ public:
+  Plan& plan(const Matmul& matmul) {
+    return plans_.get(Plan::key(matmul), [&] { return Plan(handle_, matmul); });
+  }
+
+ private:
+  static constexpr size_t kPlans = 4096;
+  BLAS(LtHandle_t) handle_ = make_handle();
+  LruCache<Plan::Key, Plan> plans_{kPlans};
 };
 
 }  // namespace grouped_gemm::blaslt

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "grouped_gemm/blaslt.hpp"
 #include "grouped_gemm/hopper.hpp"
 
 namespace grouped_gemm {
@@ -51,6 +52,17 @@ inline Activation to_activation(const std::tuple<int, int, float, float, float>&
   return {static_cast<Function>(function), static_cast<Gate>(gate), alpha, limit, up_offset};
 }
 
+inline blaslt::Finish to_finish(const std::tuple<int, double, double, Stack, Stack, Stack>& from) {
+  const auto& [epilogue, alpha, beta, scale_a, scale_b, scale_out] = from;
+  return {epilogue, alpha, beta, scale_a, scale_b, scale_out};
+}
+
+inline blaslt::Matmul to_matmul(const std::tuple<Stack, Stack, Stack, Stack, Stack, Stack,
+                                                 blaslt::Finish, bool, int, std::string>& from) {
+  const auto& [a, b, c, out, bias, aux, finish, tf32, algorithm, preferred] = from;
+  return {a, b, c, out, bias, aux, finish, tf32, algorithm, preferred};
+}
+
 template <auto convert>
 struct Caster;
 
@@ -71,15 +83,16 @@ struct Caster<convert> {
 
 }  // namespace grouped_gemm
 
+#define GG_CAST(Type, convert) \
+  template <>                  \
+  struct type_caster<grouped_gemm::Type> : grouped_gemm::Caster<grouped_gemm::convert> {}
+
 namespace pybind11::detail {
-template <>
-struct type_caster<grouped_gemm::Stack> : grouped_gemm::Caster<grouped_gemm::to_stack> {};
-template <>
-struct type_caster<grouped_gemm::Queue> : grouped_gemm::Caster<grouped_gemm::to_queue> {};
-template <>
-struct type_caster<grouped_gemm::Problem> : grouped_gemm::Caster<grouped_gemm::to_problem> {};
-template <>
-struct type_caster<grouped_gemm::hopper::Gather> : grouped_gemm::Caster<grouped_gemm::to_gather> {};
-template <>
-struct type_caster<grouped_gemm::Activation> : grouped_gemm::Caster<grouped_gemm::to_activation> {};
+GG_CAST(Stack, to_stack);
+GG_CAST(Queue, to_queue);
+GG_CAST(Problem, to_problem);
+GG_CAST(hopper::Gather, to_gather);
+GG_CAST(Activation, to_activation);
+GG_CAST(blaslt::Finish, to_finish);
+GG_CAST(blaslt::Matmul, to_matmul);
 }  // namespace pybind11::detail

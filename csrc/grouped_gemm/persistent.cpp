@@ -21,12 +21,11 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
     if (config.numAttrs > 0) {
       check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
     } else {
-      int sms = 0, blocks = 0;
-      check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device), "counting SMs");
+      int blocks = 0;
       check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, config.blockDim.x,
                                                           config.dynamicSmemBytes),
             "the occupancy query");
-      clusters = sms * blocks;
+      clusters = count_sms(device) * blocks;
     }
   }
   return clusters;

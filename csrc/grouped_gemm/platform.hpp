@@ -45,4 +45,15 @@ inline void check(GPU(Error_t) status, const char* what) {
                            " failed: " + GPU_CALL(GetErrorString)(status));
 }
 
+inline int count_sms(int device) {
+#ifdef __HIP_PLATFORM_AMD__
+  constexpr auto kAttribute = hipDeviceAttributeMultiprocessorCount;
+#else
+  constexpr auto kAttribute = cudaDevAttrMultiProcessorCount;
+#endif
+  int sms = 0;
+  check(GPU_CALL(DeviceGetAttribute)(&sms, kAttribute, device), "counting SMs");
+  return sms;
+}
+
 }  // namespace grouped_gemm

@@ -8,9 +8,23 @@
 namespace grouped_gemm {
 
 // In the order of DTYPES in grouped_gemm/dispatch/_extension.py.
-enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class DType {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kInt8,
+  kUInt8,
+  kE4M3,
+  kE5M2,
+  kE4M3Fnuz,
+  kE5M2Fnuz
+};
 
 GG_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype >= DType::kInt8) return 1;
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
 }

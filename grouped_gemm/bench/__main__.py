@@ -49,6 +49,7 @@ def _run(args: argparse.Namespace) -> None:
     console.print(
         *report.detail_tables(results),
         report.table(suite, results),
+        report.worst_case(results),
         *report.absences(results),
         sep="\n",
     )

@@ -1,16 +1,15 @@
 """The suites that memory bounds, as a share of a large copy's bandwidth: decode and routing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from grouped_gemm import moe
 from grouped_gemm.bench import layer
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, admit, verify
-from grouped_gemm.bench.timing import race
+from grouped_gemm.bench.timing import graphed, race
 from grouped_gemm.bench.workloads import Workload
 from grouped_gemm.dispatch import routing
 
@@ -42,7 +41,7 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
 
     def enter(name: str, function: layer.Layer) -> None:
         calls = [partial(function, *batch, inputs.up, inputs.down) for batch in batches]
-        replay = _graphed(calls) if settings.device.type == "cuda" else lambda: [c() for c in calls]
+        replay = graphed(calls) if settings.device.type == "cuda" else lambda: [c() for c in calls]
         verify(name, [torch.cat(replay())], [expected])
         contenders[name] = replay
 
@@ -55,27 +54,6 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     seconds = _against_copy(contenders, moved, settings)
     per_call = {name: total / _ROUTINGS for name, total in seconds.items()}
     return Result(workload.name, f"T={tokens}", moved // _ROUTINGS, per_call, absent)
-
-
-def _graphed(calls: Sequence[Callable[[], Tensor]]) -> Callable[[], list[Tensor]]:
-    calls[0]()
-    torch.cuda.synchronize()
-    graphs, outputs, pool = [], [], torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for call in calls:
-            graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(pool)
-            try:
-                outputs.append(call())
-            finally:
-                graphs[-1].capture_end()
-
-    def replay() -> list[Tensor]:
-        for graph in graphs:
-            graph.replay()
-        return outputs
-
-    return replay
 
 
 def _routing(workload: Workload, settings: Settings) -> Iterator[Result]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grouped_gemm.bench.suite import AUTO, BASELINE, OURS, Result, Settings, Suite, peak_mib
 from grouped_gemm.bench.timing import race
-from grouped_gemm.bench.workloads import UsageError, Workload
+from grouped_gemm.bench.workloads import WORKLOADS, UsageError, Workload
 
 LAYERS, VOCABULARY, CONTEXT = 4, 4096, 2048
 _THEIRS = "grouped_mm"
@@ -90,4 +90,4 @@ def _verify(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
             raise RuntimeError(f"a gradient of norm {size:.3g} is off by {error:.3g}")
 
 
-SUITE = Suite("model", _THEIRS, "expert TFLOP/s", 1, run, workloads=("qwen3-30b-a3b",))
+SUITE = Suite("model", _THEIRS, "expert TFLOP/s", 1, run, (WORKLOADS["qwen3-30b-a3b"],))

@@ -7,7 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grouped_gemm.bench import bandwidth_suites, files, gemm_suite, layer_suite, model_suite
+from grouped_gemm._checks import MAX_DIMENSION, MAX_EXPERTS
+from grouped_gemm.bench import (
+    bandwidth_suites,
+    dense_suites,
+    files,
+    gemm_suite,
+    layer_suite,
+    model_suite,
+)
 from grouped_gemm.bench.suite import AUTO
 from grouped_gemm.bench.workloads import (
     DEFAULT_SKEW,
@@ -18,7 +26,6 @@ from grouped_gemm.bench.workloads import (
     Workload,
 )
 from grouped_gemm.dispatch import BACKENDS
-from grouped_gemm.functional._checks import MAX_DIMENSION, MAX_EXPERTS
 
 SUITES = {
     suite.name: suite
@@ -28,6 +35,9 @@ SUITES = {
         model_suite.SUITE,
         bandwidth_suites.DECODE,
         bandwidth_suites.ROUTING,
+        dense_suites.DENSE,
+        dense_suites.LINEAR,
+        dense_suites.FP8,
     )
 }
 STDOUT = Path("-")
@@ -101,6 +111,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 def workloads(args: argparse.Namespace) -> list[Workload]:
     """Flags override what a named workload or a config gives."""
     given = {key: value for key in {*_SHAPE, *_ROUTING} if (value := vars(args)[key]) is not None}
+    suite = SUITES[args.suite]
     sizes = files.read_sizes(args.sizes) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
@@ -113,6 +124,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
             raise UsageError(f"{args.sizes} has {len(sizes)} sizes; --experts is {args.experts}")
         given |= {"experts": len(sizes), "top_k": 1}
 
+    if suite.workloads[0].experts == 1 and given.keys() & {"hidden", "intermediate"}:
+        given = {"experts": 1, "top_k": 1} | given  # a dense shape needs neither
     missing = [key for key in _SHAPE if key not in given]
     fields: dict[str, Any] = {"tokens": DEFAULT_TOKENS} | given
     if args.config:
@@ -121,8 +134,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         fields |= files.read_config(path, missing)
         chosen = [Workload(name, **fields)]
     elif args.workload or len(missing) == len(_SHAPE):
-        names = dict.fromkeys(args.workload or SUITES[args.suite].workloads)
-        chosen = [replace(WORKLOADS[name], **given) for name in names]
+        named = [WORKLOADS[name] for name in dict.fromkeys(args.workload or [])]
+        chosen = [replace(workload, **given) for workload in named or suite.workloads]
     elif missing:
         raise UsageError(f"the shape lacks {_flags(missing)}; give that, --workload or --config")
     else:

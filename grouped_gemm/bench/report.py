@@ -35,14 +35,14 @@ def by_workload(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def _rows(results: list[Result]) -> list[tuple[str, list[Result]]]:
-    """One row per workload; one per case, if there is one workload or few cases; then the mean."""
+    """One row per workload and per case, where there are several; then the mean."""
     workloads = by_workload(results)
     cases: dict[str, list[Result]] = {}
     for result in results:
         cases.setdefault(result.case, []).append(result)
     if len(workloads) == 1 and len(cases) > 1:
         workloads = {}
-    elif not 1 < len(cases) <= 3:
+    elif len(cases) == 1:
         cases = {}
     return [*workloads.items(), *cases.items(), (MEAN, results)]
 
@@ -100,6 +100,12 @@ def detail_tables(results: list[Result]) -> Iterator[Table]:
             yield shown
 
 
+def worst_case(results: list[Result]) -> str:
+    name = next(name for name in results[0].seconds if name != BASELINE)
+    worst = min(results, key=lambda result: result.ratio(name))
+    return f"The worst case of {name}: {worst.ratio(name):.3f}, on {worst.workload}, {worst.case}"
+
+
 def absences(results: list[Result]) -> list[str]:
     reasons = {name: why for result in results for name, why in result.absent.items()}
     return [f"{name} is n/a: {why}" for name, why in reasons.items()]
@@ -123,6 +129,8 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows, names = _rows(results), _contenders(results)
+    if len(workloads := by_workload(results)) > 1:
+        rows = [*workloads.items(), rows[-1]]
     figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)

@@ -53,7 +53,7 @@ class Suite(NamedTuple):
     unit: str  # of the baseline's rate
     cases: int  # for each workload
     run: Callable[[Workload, Settings], Iterator[Result]]
-    workloads: tuple[str, ...] = tuple(WORKLOADS)  # those that run unless others are asked for
+    workloads: tuple[Workload, ...] = tuple(WORKLOADS.values())  # unless others are asked for
 
 
 def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:

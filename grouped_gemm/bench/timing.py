@@ -3,8 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,7 +16,9 @@ class Method(NamedTuple):
 
 FULL = Method(0.1, 4)
 QUICK = Method(0.03, 2)
-CPU = Method(0.005, 2)
+BRIEF = CPU = Method(0.005, 2)
+REPEATS = 8
+T = TypeVar("T")
 
 
 def race(
@@ -38,6 +40,38 @@ def race(
             samples[name].append(_seconds(contenders[name], calls[name], calls[name], device))
         order.reverse()
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def graphed(calls: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
+    """Replays each call from a CUDA graph of its own."""
+    calls[0]()
+    torch.cuda.synchronize()
+    graphs, outputs, pool = [], [], torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for call in calls:
+            graphs.append(torch.cuda.CUDAGraph())
+            graphs[-1].capture_begin(pool)
+            try:
+                outputs.append(call())
+            finally:
+                graphs[-1].capture_end()
+
+    def replay() -> list[T]:
+        for graph in graphs:
+            graph.replay()
+        return outputs
+
+    return replay
+
+
+def repeated(call: Callable[[], object], on_gpu: bool = True) -> Callable[[], object]:
+    """REPEATS calls in one CUDA graph, so that the host's time does not count."""
+
+    def calls() -> None:
+        for _ in range(REPEATS):
+            call()
+
+    return graphed([calls]) if on_gpu else calls
 
 
 def _seconds(function: Callable[[], object], warm: int, timed: int, device: torch.device) -> float:

@@ -6,7 +6,7 @@ from grouped_gemm.dispatch import sizes
 from grouped_gemm.dispatch.choice import BACKENDS, choose, forced
 from grouped_gemm.dispatch.problem import Problem
 
-__all__ = ["BACKENDS", "Problem", "forced", "run"]
+__all__ = ["BACKENDS", "Problem", "choose", "forced", "run"]
 
 
 def run(problem: Problem, backend: str | None) -> Tensor | None:

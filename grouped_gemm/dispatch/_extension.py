@@ -14,7 +14,11 @@ from torch import Tensor
 from grouped_gemm.dispatch.problem import Problem
 
 # In the order of DType in csrc/grouped_gemm/problem.hpp.
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
+DTYPES = (
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64),
+    *(torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2),
+    *(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+)
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
@@ -37,7 +41,7 @@ def launch(function: Callable[..., None], problem: Problem, scratch: Tensor, *re
     """Calls a compiled back end on the problem's device and torch's current stream there."""
     a, b, sizes, bias, out, trans_a, accumulate = problem
     device = out.get_device()
-    tf32 = a.dtype == torch.float32 and _allows_tf32()
+    tf32 = allows_tf32(a.dtype)
     tensors = raw(a), raw(b), raw(sizes), raw(bias), raw(out)
     with torch.cuda.device(device):
         function((_queue(device), *tensors, trans_a, accumulate, tf32, scratch.data_ptr()), *rest)
@@ -59,7 +63,9 @@ def _queue(device: int) -> tuple[int, int]:
     return device, torch._C._cuda_getCurrentRawStream(device)
 
 
-def _allows_tf32() -> bool:
+def allows_tf32(dtype: torch.dtype) -> bool:
+    if dtype != torch.float32:
+        return False
     # From torch 2.9 on, allow_tf32 raises once fp32_precision has been set.
     precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

@@ -3,8 +3,9 @@
 A tensor is aligned if its last dimension is contiguous and each line along it starts on 16 bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -25,7 +26,7 @@ def with_aligned_inputs(
     if exchange := exchanges(problem):
         a, b, out = b, a, out.mT
     a = aligned(a, distinct_lines)
-    if trans_a or not _is_transposed(b):
+    if trans_a or not is_transposed(b):
         b = aligned(b, distinct_lines)
     elif not _is_aligned(b, -2, distinct_lines):
         b = aligned(b.mT, distinct_lines).mT
@@ -34,7 +35,7 @@ def with_aligned_inputs(
 
 
 def exchanges(problem: Problem) -> bool:
-    return problem.trans_a and _is_transposed(problem.out)
+    return problem.trans_a and is_transposed(problem.out)
 
 
 def with_aligned_output(problem: Problem, fill: Run) -> Tensor | None:
@@ -59,21 +60,18 @@ def with_whole_vectors(problem: Problem, run: Run) -> Tensor | None:
     if k == n == 0:
         return run(problem)
 
-    def pad(x: Tensor, *amounts: int) -> Tensor:
-        return F.pad(x, [side for end in amounts for side in (0, end)]) if any(amounts) else x
-
     *leading, rows, columns = out.shape
-    padded = Problem(
-        pad(a, k),
-        pad(b, n) if trans_a else pad(b, n, k),
+    whole = Problem(
+        padded(a, k),
+        padded(b, n) if trans_a else padded(b, n, k),
         sizes,
-        None if bias is None else pad(bias, n),
+        None if bias is None else padded(bias, n),
         out.new_empty(*leading, rows + k * trans_a, columns + n),
         trans_a,
         False,
     )
-    result = run(padded)
-    return (padded.out if result is None else result)[..., :rows, :columns]
+    result = run(whole)
+    return (whole.out if result is None else result)[..., :rows, :columns]
 
 
 def aligned(tensor: Tensor, distinct_lines: bool = False) -> Tensor:
@@ -83,7 +81,7 @@ def aligned(tensor: Tensor, distinct_lines: bool = False) -> Tensor:
     )
 
 
-def _is_transposed(stack: Tensor) -> bool:
+def is_transposed(stack: Tensor) -> bool:
     return stack.stride(-1) != 1 and stack.stride(-2) == 1
 
 
@@ -103,6 +101,22 @@ def _padding(tensor: Tensor) -> int:
     return -tensor.shape[-1] % (_ALIGNMENT // tensor.element_size())
 
 
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An aligned tensor on the device of `like`."""
+    *leading, columns = shape
+    padding = -columns % (_ALIGNMENT // dtype.itemsize)
+    return like.new_empty(*leading, columns + padding, dtype=dtype)[..., :columns]
+
+
 def _aligned_like(tensor: Tensor) -> Tensor:
-    *leading, columns = tensor.shape
-    return tensor.new_empty(*leading, columns + _padding(tensor))[..., :columns]
+    return empty(tensor, tensor.shape, tensor.dtype)
+
+
+def padded(x: Tensor, *amounts: int) -> Tensor:
+    """With that many zeros at the end of the last dimension, of the one before it, and so on."""
+    if not any(amounts):
+        return x
+    sides = [side for end in amounts for side in (0, end)]
+    if x.element_size() == 1:  # F.pad has no FP8
+        return F.pad(x.view(torch.uint8), sides).view(x.dtype)
+    return F.pad(x, sides)

@@ -1,10 +1,13 @@
 """The `blaslt` back end: one cuBLASLt or hipBLASLt call per expert, in C++."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from grouped_gemm.dispatch import _extension, alignment, machine, torch_loop
 from grouped_gemm.dispatch.problem import Problem
+from grouped_gemm.dispatch.vendor import Finish
 
 READS_SIZES_ON_HOST = True
 DTYPES = torch_loop.DTYPES
@@ -25,21 +28,25 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-def run(problem: Problem) -> Tensor | None:
+def run(problem: Problem, activation: str | None = None) -> Tensor | None:
+    """`activation` is the library's RELU or GELU, and needs a K above zero."""
     if problem.a.shape[1] == 0:  # nothing to multiply, and the libraries take no empty matrix
         torch_loop.run(problem)
         return None
     bias = problem.bias
+    epilogue = "_".join(filter(None, [activation, None if bias is None else "BIAS"]))
+    fill = partial(launch, finish=Finish(epilogue or "DEFAULT"))
     if bias is not None:
         bias = alignment.aligned(bias.to(problem.out.dtype))
     return alignment.with_aligned_inputs(
         problem._replace(sizes=problem.sizes.contiguous(), bias=bias),
-        lambda ready: alignment.with_aligned_output(ready, _launch),
+        lambda ready: alignment.with_aligned_output(ready, fill),
         distinct_lines=True,
     )
 
 
-def _launch(problem: Problem) -> None:
+def launch(problem: Problem, finish: Finish) -> None:
+    """On aligned tensors, and contiguous sizes on the host."""
     kernels = _extension.kernels()
-    workspace = _extension.scratch(problem, kernels.blaslt_scratch_bytes)
-    _extension.launch(kernels.blaslt_gmm, problem, workspace)
+    workspace = _extension.scratch(problem, kernels.blaslt_workspace_bytes)
+    _extension.launch(kernels.blaslt_gmm, problem, workspace, finish.encode())

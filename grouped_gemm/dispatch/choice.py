@@ -32,7 +32,7 @@ def forced(backend: str | None) -> str | None:
 def choose(problem: Problem, backend: str | None) -> str:
     device, dtype = problem.a.device, problem.a.dtype
     if backend := forced(backend):
-        if reason := _unfitness(backend, device, dtype) or BACKENDS[backend].refusal(problem):
+        if reason := unfitness(backend, device, dtype) or BACKENDS[backend].refusal(problem):
             raise ValueError(f"backend {backend!r} cannot run this: {reason}")
         return backend
     name = next(name for name in defaults(device, dtype) if not BACKENDS[name].refusal(problem))
@@ -40,7 +40,7 @@ def choose(problem: Problem, backend: str | None) -> str:
         _warn_once(
             f"grouped_gemm is using the per-expert loop {name!r}, which waits for the GPU on each "
             "call to read batch_sizes. 'cutlass' would read them there, but "
-            f"{_unfitness('cutlass', device, dtype)}."
+            f"{unfitness('cutlass', device, dtype)}."
         )
     return name
 
@@ -58,11 +58,11 @@ def defaults(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     if gpu == 90 and (reason := hopper.unavailability(device)):
         _warn_once(f"grouped_gemm is not using its fastest kernel, since {reason}.")
     names = [name for name in BACKENDS if name != "grouped_mm" or gpu >= 100]
-    return tuple(name for name in names if not _unfitness(name, device, dtype))
+    return tuple(name for name in names if not unfitness(name, device, dtype))
 
 
 @functools.cache
-def _unfitness(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def unfitness(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     backend = BACKENDS[name]
     if reason := backend.unavailability(device):
         return reason

@@ -21,9 +21,9 @@ _BLOCK_FEATURES = 128
 
 def available(device: torch.device, dtype: torch.dtype, backend: str | None) -> bool:
     """Whether `hopper` would run this MLP's products."""
-    if choice.forced(backend) not in (None, "hopper") or dtype not in hopper.DTYPES:
-        return False
-    return hopper.unavailability(device) is None
+    return choice.forced(backend) in (None, "hopper") and not choice.unfitness(
+        "hopper", device, dtype
+    )
 
 
 # What torch.compiler.assume_constant_result sets, without its slow import of dynamo.

@@ -29,6 +29,12 @@ def prepare(sizes: Tensor, rows: Tensor, host_reader: str | None = None) -> Tens
     return sizes if host_reader else _on_device(sizes, rows.device)
 
 
+def zero_unused(matrix: Tensor, sizes: Tensor) -> Tensor:
+    """With zeros in the rows past the sum of the sizes."""
+    used = torch.arange(matrix.shape[0], device=matrix.device) < sizes.sum()
+    return torch.where(used.unsqueeze(1), matrix, 0)
+
+
 def _check(sizes: Tensor, rows: int) -> None:
     values = sizes.tolist()
     if min(values, default=0) < 0:

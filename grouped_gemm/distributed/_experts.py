@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from grouped_gemm import _checks as check
 from grouped_gemm import nn
 from grouped_gemm.dispatch.routing import weight_dtype
 from grouped_gemm.distributed._exchange import Exchange, Route
-from grouped_gemm.functional import _checks as check
 from grouped_gemm.functional import mlp
 from grouped_gemm.functional._routing import combine, gather, sort_slots
 from grouped_gemm.nn._parameters import reset_linear

@@ -96,3 +96,43 @@ def resolve(activation: ActivationLike) -> Callable[[Tensor], Tensor]:
             "callable"
         )
     return activation
+
+
+def width(name: str, activation: object, n: int) -> int | None:
+    """Of the activation of n features, if it is known. `name` is the weight that gives them."""
+    if not isinstance(activation, Activation):
+        return n if activation is None else None
+    if activation.gated and n % 2:
+        raise ValueError(f"{name} has N = {n}; expected an even one for {activation.name}")
+    return n // 2 if activation.gated else n
+
+
+def derivative(activation: Activation, pre: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of `pre`. Where torch has one kernel for that, the forward is not run again."""
+    name, aten = activation.name, torch.ops.aten
+    if name == "relu":
+        return aten.threshold_backward(grad, pre, 0)
+    if name in ("gelu", "gelu_tanh"):
+        return aten.gelu_backward(grad, pre, approximate="none" if name == "gelu" else "tanh")
+    if name == "silu" and activation.alpha == 1 and not torch.is_grad_enabled():
+        return aten.silu_backward(grad, pre)  # which has no derivative of its own
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaf = pre if create_graph and pre.requires_grad else pre.detach().requires_grad_()
+        out = activation(leaf)
+    return torch.autograd.grad(out, leaf, grad.to(out.dtype), create_graph=create_graph)[0]
+
+
+# An Activation as the arguments of a custom op.
+SCHEMA = "str name, str order, float alpha, float? limit, float up_offset"
+
+
+def fields(activation: Activation) -> tuple[str, str, float, float | None, float]:
+    a = activation
+    return a.name, a.order, a.alpha, a.limit, a.up_offset
+
+
+def rebuild(
+    name: str, order: str, alpha: float, limit: float | None, up_offset: float
+) -> Activation:
+    return Activation(name, order=order, alpha=alpha, limit=limit, up_offset=up_offset)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import dispatch
+from grouped_gemm._library import define, needs_gradient
 from grouped_gemm.dispatch import Problem, fused, hopper, routing
 from grouped_gemm.dispatch.hopper import Gather
+from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation
-from grouped_gemm.functional._library import define
-from grouped_gemm.functional._product import memory_order
+from grouped_gemm.functional._product import column_sums, memory_order
 
 
 class Layer(NamedTuple):
@@ -41,15 +42,13 @@ class Layer(NamedTuple):
 
     @property
     def activation(self) -> Activation:
-        options = {key: getattr(self, key) for key in ("order", "alpha", "limit", "up_offset")}
-        return Activation(self.name, **options)
+        return activations.rebuild(self.name, self.order, self.alpha, self.limit, self.up_offset)
 
 
 DIFFERENTIABLE, TENSORS = 6, 9
 _LAYER = (
     "Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, Tensor? weights, "
-    "Tensor sizes, Tensor? slots, Tensor? rows, "
-    "str name, str order, float alpha, float? limit, float up_offset"
+    f"Tensor sizes, Tensor? slots, Tensor? rows, {activations.SCHEMA}"
 )
 
 
@@ -61,8 +60,9 @@ def fuses(
         and fused.available(x.device, dtype, backend)
         and rows > 0
         and down.numel() > 0
-        and down.shape[1] % fused.VECTOR == 0
-        and down.shape[2] % fused.VECTOR == 0
+        and x.shape[-1] > 0
+        and down.shape[-2] % fused.VECTOR == 0
+        and down.shape[-1] % fused.VECTOR == 0
     )
 
 
@@ -78,9 +78,8 @@ def fused_mlp(
     """`inputs` are x, up, down and the two biases."""
     tensors = [None if t is None else t.to(dtype) for t in inputs]
     tensors.append(None if weights is None else weights.float())
-    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    options = activation.name, activation.order, activation.alpha, activation.limit
-    return forward(keep, *tensors, sizes, slots, rows, *options, activation.up_offset)[0]
+    options = activations.fields(activation)
+    return forward(needs_gradient(*tensors), *tensors, sizes, slots, rows, *options)[0]
 
 
 class _Steps:
@@ -152,8 +151,7 @@ def _forward(keep: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     if layer.rows is not None:
         y = routing.combine(y, layer.rows, weights, "hopper")
     elif weights is not None and not early:
-        used = torch.arange(layer.row_count, device=y.device) < steps.sizes.sum()
-        y *= torch.where(used, weights, 0).unsqueeze(1)
+        y *= dispatch.sizes.zero_unused(weights.unsqueeze(1), steps.sizes)
     return y, pre
 
 
@@ -196,7 +194,7 @@ def _down_backward(
         grads["down"] = _like(layer.down)
         steps.outer(grad, scaled, grads["down"], gather)
     if "down_bias" in wanted:
-        grads["down_bias"] = _column_sums(grad, weights, steps)
+        grads["down_bias"] = column_sums(grad, weights, steps.sizes, "hopper")
     if "weights" in wanted:
         by_row = sums.sum(0)
         if layer.down_bias is not None:
@@ -219,21 +217,12 @@ def _up_backward(
         x, gather = steps.sorted(layer.x, steps.gathering.up_gradient)
         steps.outer(x, grad_pre, grads["up"].mT, gather)
     if "up_bias" in wanted:
-        grads["up_bias"] = _column_sums(grad_pre, None, steps)
+        grads["up_bias"] = column_sums(grad_pre, None, steps.sizes, "hopper")
 
 
 def _by_slot(by_row: Tensor, rows: Tensor) -> Tensor:
     """Each slot as a token of its own, with one column."""
     return routing.combine(by_row.unsqueeze(1), rows.view(-1, 1), None, "hopper").view(rows.shape)
-
-
-def _column_sums(matrix: Tensor, weights: Tensor | None, steps: _Steps) -> Tensor:
-    factors = (
-        matrix.new_ones(1).expand(len(matrix)) if weights is None else weights.to(matrix.dtype)
-    )
-    out = matrix.new_empty(len(steps.sizes), matrix.shape[1])
-    steps.outer(factors.unsqueeze(1), matrix, out.unsqueeze(1))
-    return out
 
 
 def _like(weight: Tensor) -> Tensor:

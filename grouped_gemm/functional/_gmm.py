@@ -1,10 +1,16 @@
 """gmm: one grouped product."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
-from grouped_gemm.functional import _checks as check
+from grouped_gemm._library import needs_gradient
+from grouped_gemm.functional import _activation as activations
+from grouped_gemm.functional._activated import activated_product
+from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.functional._product import product, product_into
 
 
@@ -16,6 +22,7 @@ def gmm(
     trans_b: bool = False,
     *,
     bias: Tensor | None = None,
+    activation: ActivationLike | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     accumulate: bool = False,
@@ -31,6 +38,7 @@ def gmm(
         batch_sizes: [E] rows per group, int32 or int64, on the CPU or a's device. Rows past their
             sum are ignored, and give zeros.
         bias: [E, N], added to each group's rows. Not with trans_a.
+        activation: applied after the bias. A gated one halves N. Not with trans_a.
         out_dtype: torch.float32 returns the unrounded sums of 16-bit inputs.
         out: receives the result and sets its type. As in torch, there is then no autograd and no
             autocast.
@@ -39,9 +47,12 @@ def gmm(
     """
     dtype = check.operands(a, {"a": a, "b": b, "bias": bias}, autocast=out is None)
     shape = _result_shape(a, b, batch_sizes, trans_a, trans_b, bias)
-    allowed = (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
-    if out_dtype is not None and out_dtype not in allowed:
-        raise TypeError(f"out_dtype is {out_dtype!r}; expected {' or '.join(map(str, allowed))}")
+    allowed = check.result_types(dtype)
+    result_dtype = check.out_dtype(out_dtype, allowed)
+    function = None if activation is None else activations.resolve(activation)
+    if function is not None and trans_a:
+        raise ValueError("activation is given with trans_a; expected None")
+    width = activations.width("b", function, shape[-1][1])
     if backend is not None:
         dispatch.forced(backend)
     if trans_b:
@@ -50,24 +61,41 @@ def gmm(
     if out is not None:
         check.tensor("out", out, allowed if out_dtype is None else (out_dtype,))
         check.device("out", out, a.device)
-        check.shape("out", out, shape)
-        _check_writable(out, {"a": a, "b": b, "bias": bias, "out": out})
-        product_into(a, b, batch_sizes, bias, bool(trans_a), backend, out, bool(accumulate))
-        return out
-    if accumulate:
+        check.shape("out", out, [*shape[:-1], ("N", width)])
+        check.detached({"a": a, "b": b, "bias": bias, "out": out}, "out=")
+        _check_distinct(out)
+        if function is None:
+            product_into(a, b, batch_sizes, bias, bool(trans_a), backend, out, bool(accumulate))
+            return out
+        result_dtype = out.dtype
+    elif accumulate:
         raise ValueError("accumulate is True, but out is None; expected a tensor to add to")
-    if bias is not None:
-        bias = bias.to(dtype)
-    return product(
-        a.to(dtype),
-        b.to(dtype),
-        batch_sizes,
-        bias,
-        bool(trans_a),
-        backend,
-        out_dtype or dtype,
-        None,
-    )
+
+    a, b, bias = a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
+    if function is None:
+        return product(a, b, batch_sizes, bias, bool(trans_a), backend, result_dtype, None)
+    result = _activated(a, b, batch_sizes, bias, function, result_dtype, backend)
+    if out is None:
+        return result
+    check.shape("out", out, [shape[0], ("N", result.shape[-1])])
+    return out.add_(result) if accumulate else out.copy_(result)
+
+
+def _activated(
+    a: Tensor,
+    b: Tensor,
+    sizes: Tensor,
+    bias: Tensor | None,
+    activation: Callable[[Tensor], Tensor],
+    dtype: torch.dtype,
+    backend: str | None,
+) -> Tensor:
+    if isinstance(activation, Activation) and dtype == a.dtype:
+        options = backend, needs_gradient(a, b, bias), *activations.fields(activation)
+        return activated_product(a, b, sizes, bias, *options)[0]
+    y = activation(product(a, b, sizes, bias, False, backend, dtype, None)).to(dtype)
+    # Every named activation leaves zeros as they are.
+    return y if isinstance(activation, Activation) else dispatch.sizes.zero_unused(y, sizes)
 
 
 def _result_shape(
@@ -92,13 +120,7 @@ def _result_shape(
     return [m, n]
 
 
-def _check_writable(out: Tensor, named: dict[str, Tensor | None]) -> None:
-    for name, value in named.items():
-        if value is not None and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires grad, but out= has no autograd; expected detached tensors, or a "
-                "call under torch.no_grad()"
-            )
+def _check_distinct(out: Tensor) -> None:
     for size, stride in zip(out.shape, out.stride(), strict=True):
         if stride == 0 and size > 1 and out.numel() > 0:
             raise ValueError(f"out has strides {out.stride()}; expected no elements that overlap")

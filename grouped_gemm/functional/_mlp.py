@@ -1,16 +1,22 @@
 """mlp: two grouped products with an activation between."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
-from grouped_gemm.functional import _checks as check
+from grouped_gemm._library import needs_gradient
+from grouped_gemm.dispatch import dense
+from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
+from grouped_gemm.functional._dense import dense_mlp
 from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._gmm import gmm
+from grouped_gemm.functional._linear import linear
 
 
 def mlp(
@@ -31,8 +37,8 @@ def mlp(
         x: [M, H], sorted by expert.
         up: [E, 2I, H], or [E, I, H] if the activation has no gate.
         down: [E, H, I].
-        batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], and the weights and
-            biases have no E.
+        batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], the weights and
+            biases have no E, and down may have any number of rows.
         row_weights: of x's shape less H; fp32 or of x's type.
     """
     function = resolve(activation)
@@ -42,22 +48,61 @@ def mlp(
         check.batch_sizes(batch_sizes, up.shape[0], x.device)
     if row_weights is not None:
         check_weights("row_weights", row_weights, x, dtype, [("rows", n) for n in x.shape[:-1]])
-    if batch_sizes is not None and fuses(x, down, x.shape[0], function, dtype, backend):
+    if batch_sizes is None:
+        y = _dense(x, up, down, up_bias, down_bias, function, dtype, backend)
+        return y if row_weights is None else (y * row_weights.unsqueeze(-1)).to(y.dtype)
+    if fuses(x, down, x.shape[0], function, dtype, backend):
         inputs = [x, up, down, up_bias, down_bias]
         return fused_mlp(inputs, row_weights, batch_sizes, None, None, function, dtype)
 
-    hidden = function(_project(x, up, up_bias, batch_sizes, backend))
+    project = partial(gmm, batch_sizes=batch_sizes, trans_b=True, backend=backend)
+    y = _composed(project, x, up, down, up_bias, down_bias, function)
+    if row_weights is None:
+        return y
+    return (y * dispatch.sizes.zero_unused(row_weights.unsqueeze(-1), batch_sizes)).to(y.dtype)
+
+
+def _dense(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Callable[[Tensor], Tensor],
+    dtype: torch.dtype,
+    backend: str | None,
+) -> Tensor:
+    rows, parameters = math.prod(x.shape[:-1]), (up, down, up_bias, down_bias)
+    if (
+        isinstance(activation, Activation)
+        and backend is None
+        and needs_gradient(x, *parameters)
+        and fuses(x, down, rows, activation, dtype, None)
+        and dense.prefers_hopper(rows, down.shape[1], down.shape[0])
+    ):
+        tensors = [None if t is None else t.to(dtype) for t in (x.reshape(rows, -1), *parameters)]
+        return dense_mlp(*tensors, *activations.fields(activation))[0].view(*x.shape[:-1], -1)
+    return _composed(partial(linear, backend=backend), x, *parameters, activation)
+
+
+def _composed(
+    project: Callable[..., Tensor],
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Callable[[Tensor], Tensor],
+) -> Tensor:
+    if isinstance(activation, Activation):
+        hidden = project(x, up, bias=up_bias, activation=activation)
+    else:  # what it makes of the unused rows, down ignores
+        hidden = activation(project(x, up, bias=up_bias))
     if hidden.shape[-1] != down.shape[-1]:
         raise ValueError(
             f"activation returned width {hidden.shape[-1]}; expected down's I = {down.shape[-1]}"
         )
-    y = _project(hidden, down, down_bias, batch_sizes, backend)
-    if row_weights is None:
-        return y
-    if batch_sizes is not None:
-        used = torch.arange(x.shape[0], device=x.device) < batch_sizes.sum()
-        row_weights = torch.where(used, row_weights, 0)
-    return (y * row_weights.unsqueeze(-1)).to(y.dtype)
+    return project(hidden, down, bias=down_bias)
 
 
 def check_mlp(
@@ -78,7 +123,11 @@ def check_mlp(
     if x.dim() == 0:
         raise ValueError("x has shape []; expected [..., H]")
     hidden = ("H", x.shape[-1])
-    check.shape("down", down, [("E", None)] * grouped + [hidden, ("I", None)])
+    check.shape(
+        "down",
+        down,
+        [("E", None), hidden, ("I", None)] if grouped else [("out", None), ("I", None)],
+    )
     experts = [("E", down.shape[0])] if grouped else []
     if not isinstance(activation, Activation):
         width: tuple[str, int | None] = ("width", None)
@@ -88,7 +137,7 @@ def check_mlp(
     if up_bias is not None:
         check.shape("up_bias", up_bias, [*experts, (width[0], up.shape[-2])])
     if down_bias is not None:
-        check.shape("down_bias", down_bias, [*experts, hidden])
+        check.shape("down_bias", down_bias, [*experts, ("H" if grouped else "out", down.shape[-2])])
     return dtype
 
 
@@ -98,16 +147,3 @@ def check_weights(
     check.tensor(name, weights, (torch.float32, x.dtype, dtype))
     check.device(name, weights, x.device)
     check.shape(name, weights, shape)
-
-
-def _project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, sizes: Tensor | None, backend: str | None
-) -> Tensor:
-    if sizes is not None:
-        return gmm(x, weight, sizes, trans_b=True, bias=bias, backend=backend)
-    if backend is None or backend == "torch":
-        return F.linear(x, weight, bias)
-    rows = x.unsqueeze(0).flatten(0, -2)
-    one_group = x.new_full((1,), rows.shape[0], dtype=torch.int64)
-    y = _project(rows, weight[None], None if bias is None else bias[None], one_group, backend)
-    return y.view(*x.shape[:-1], weight.shape[0])

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
+from grouped_gemm import _checks as check
 from grouped_gemm.dispatch.routing import weight_dtype
-from grouped_gemm.functional import _checks as check
 from grouped_gemm.functional._activation import ActivationLike, resolve
 from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._mlp import check_mlp, check_weights, mlp

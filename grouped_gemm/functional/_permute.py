@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from grouped_gemm import _checks as check
 from grouped_gemm.dispatch.routing import unmarked, weight_dtype
 from grouped_gemm.dispatch.sizes import host_may_check
-from grouped_gemm.functional import _checks as check
 from grouped_gemm.functional._routing import combine, dots, gather, sort_slots
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import dispatch
-from grouped_gemm.functional._library import define
+from grouped_gemm._library import define
 
 _OPERANDS = "Tensor a, Tensor b, Tensor sizes, Tensor? bias, bool trans_a, str? backend"
 
@@ -27,7 +27,7 @@ def _allocate(
     return torch.empty_permuted(shape, order, dtype=dtype, device=a.device)
 
 
-def _product(
+def run(
     a: Tensor,
     b: Tensor,
     sizes: Tensor,
@@ -56,7 +56,7 @@ def _product_into(
 ) -> None:
     problem = dispatch.Problem(a, b, sizes, bias, result, trans_a, accumulate)
     if any(x is not None and _may_overlap(result, x) for x in (a, b, sizes, bias)):
-        problem.deliver(_product(a, b, sizes, bias, trans_a, backend, result.dtype, None))
+        problem.deliver(run(a, b, sizes, bias, trans_a, backend, result.dtype, None))
     else:
         problem.deliver(dispatch.run(problem, backend))
     torch.autograd.graph.increment_version(result)
@@ -78,16 +78,23 @@ def memory_order(weight: Tensor) -> list[int]:
     return broadcast + sorted(set(range(3)) - set(broadcast), key=lambda dim: -strides[dim])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, sizes, _, ctx.trans_a, ctx.backend, *_ = inputs
-    ctx.dtype = a.dtype
-    ctx.order = memory_order(b) if b.requires_grad and not ctx.trans_a else None
-    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, sizes)
+def save(
+    ctx: Any, a: Tensor, b: Tensor, sizes: Tensor, trans_a: bool, backend: str | None, *more: Tensor
+) -> None:
+    """For an op whose arguments start with a, b, sizes and bias."""
+    ctx.dtype, ctx.trans_a, ctx.backend = a.dtype, trans_a, backend
+    ctx.order = memory_order(b) if b.requires_grad and not trans_a else None
+    ctx.save_for_backward(
+        a if b.requires_grad else None, b if a.requires_grad else None, sizes, *more
+    )
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b, sizes = ctx.saved_tensors
-    needs_a, needs_b, _, needs_bias, *_ = ctx.needs_input_grad
+def gradients(
+    ctx: Any, grad: Tensor | None, a: Tensor, b: Tensor, sizes: Tensor
+) -> tuple[Tensor | None, ...]:
+    needs_a, needs_b, _, needs_bias, *options = ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
     grad = grad.to(ctx.dtype)
 
     def times(x: Tensor, y: Tensor, trans_a: bool, order: list[int] | None = None) -> Tensor:
@@ -99,18 +106,28 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_b:
         grad_b = times(a, grad, not ctx.trans_a, ctx.order)
     if needs_bias:
-        # A bias is the weight of an input that is always 1.
-        ones = grad.new_ones(1, 1).expand(grad.shape[0], 1)
-        grad_bias = times(ones, grad, True).squeeze(1)
-    return grad_a, grad_b, None, grad_bias, None, None, None, None
+        grad_bias = column_sums(grad, None, sizes, ctx.backend)
+    return grad_a, grad_b, None, grad_bias, *(None for _ in options)
+
+
+def column_sums(
+    matrix: Tensor, weights: Tensor | None, sizes: Tensor, backend: str | None
+) -> Tensor:
+    """Each group's sum of its weighted rows: a bias is the weight of an input that is always 1."""
+    ones = matrix.new_ones(1).expand(matrix.shape[0])
+    inputs = (ones if weights is None else weights.to(matrix.dtype)).unsqueeze(1)
+    return product(inputs, matrix, sizes, None, True, backend, matrix.dtype, None).squeeze(1)
 
 
 # `order` lists the result's dimensions as they lie in memory, outermost first.
 product = define(
     f"product({_OPERANDS}, ScalarType dtype, int[]? order) -> Tensor",
-    _product,
+    run,
     _allocate,
-    (_save, _backward),
+    (
+        lambda ctx, inputs, output: save(ctx, *inputs[:3], *inputs[4:6]),
+        lambda ctx, grad: gradients(ctx, grad, *ctx.saved_tensors),
+    ),
 )
 product_into = define(
     f"product_into({_OPERANDS}, Tensor(a!) result, bool accumulate) -> ()",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm.functional import _checks as check
+from grouped_gemm import _checks as check
 
 SCORES = ("softmax", "sigmoid")
 _TINY = 1e-20  # keeps scores that all underflow from dividing zero by zero

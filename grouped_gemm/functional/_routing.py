@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from grouped_gemm._library import define
 from grouped_gemm.dispatch import routing
-from grouped_gemm.functional._library import define
 
 _MOVE = "Tensor x, Tensor rows, Tensor? weights, SymInt count, bool owned, str? backend"
 

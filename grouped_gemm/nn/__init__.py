@@ -1,9 +1,19 @@
 """Modules: the parameters of the ops, and their initialisation."""
 
 from grouped_gemm.functional._router import Aux, Routing
+from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
 from grouped_gemm.nn._moe import MoE
 from grouped_gemm.nn._router import Router
 
-__all__ = ["Aux", "Experts", "GroupedLinear", "MoE", "Router", "Routing"]
+__all__ = [
+    "Aux",
+    "Experts",
+    "FusedDense",
+    "FusedDenseGeluDense",
+    "GroupedLinear",
+    "MoE",
+    "Router",
+    "Routing",
+]

@@ -4,7 +4,7 @@ from torch.types import Device
 
 from grouped_gemm.functional import Activation, moe
 from grouped_gemm.functional._activation import ActivationLike, resolve
-from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
+from grouped_gemm.nn._parameters import check_counts, describe, parameter, reset_linear
 
 
 class Experts(nn.Module):
@@ -78,8 +78,5 @@ class Experts(nn.Module):
         return getattr(self, name), getattr(self, f"{name}_bias")
 
     def extra_repr(self) -> str:
-        return (
-            f"hidden={self.hidden}, intermediate={self.intermediate}, "
-            f"num_experts={self.num_experts}, activation={self.activation}, "
-            f"bias={self.down_proj_bias is not None}"
-        )
+        names = "hidden", "intermediate", "num_experts", "activation"
+        return describe(self, *names, bias=self.down_proj_bias)

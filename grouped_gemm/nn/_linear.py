@@ -3,7 +3,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from grouped_gemm.functional import gmm
-from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
+from grouped_gemm.nn._parameters import check_counts, describe, parameter, reset_linear
 
 
 class GroupedLinear(nn.Module):
@@ -39,7 +39,4 @@ class GroupedLinear(nn.Module):
         return gmm(x, self.weight, batch_sizes, trans_b=True, bias=self.bias, backend=self.backend)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"num_experts={self.num_experts}, bias={self.bias is not None}"
-        )
+        return describe(self, "in_features", "out_features", "num_experts", bias=self.bias)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional._checks import MAX_DIMENSION, MAX_EXPERTS
+from grouped_gemm._checks import MAX_DIMENSION, MAX_EXPERTS
 
 
 def check_counts(**counts: int) -> None:
@@ -28,3 +28,9 @@ def reset_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     nn.init.uniform_(weight, -bound, bound)
     if bias is not None:
         nn.init.uniform_(bias, -bound, bound)
+
+
+def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
+    return ", ".join(
+        [*(f"{name}={getattr(module, name)}" for name in names), f"bias={bias is not None}"]
+    )

@@ -8,6 +8,10 @@ import torch
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
 
 
+def needs_gradient(*arguments: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
+
+
 def define(
     schema: str,
     run: Callable[..., Any],
@@ -50,7 +54,7 @@ def _autograd_kernel(
     function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
 
     def kernel(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
+        if needs_gradient(*arguments):
             return function.apply(*arguments)
         return below_autograd(*arguments)
 

@@ -1,12 +1,10 @@
-#include "grouped_gemm/blaslt.hpp"
-
+// The `blaslt` back end: one matmul for each expert, dealt over a few streams.
 #include <algorithm>
 #include <map>
 #include <mutex>
 #include <vector>
 
 #include "grouped_gemm/blaslt_plan.hpp"
-#include "grouped_gemm/lru_cache.hpp"
 #include "grouped_gemm/worker.hpp"
 
 namespace grouped_gemm::blaslt {
@@ -15,26 +13,27 @@ namespace {
 using blaslt::check;
 using grouped_gemm::check;
 
-constexpr size_t kPlansPerLane = 4096;
+constexpr int kStreams = 4;
+constexpr size_t kLaneBytes = kWorkspaceBytes / kStreams;
 // A call costs the host more time than a small expert costs the GPU. From this many experts on,
 // each lane therefore makes its calls from a thread of its own.
 constexpr size_t kThreadedExperts = 16;
+// To fill the GPU with one small expert, the library takes small, slow tiles. Below this many
+// FLOPs on average, it plans for half of the SMs, and the other lanes fill the rest.
+constexpr double kSmallExpert = 12e9;
 
 // A stream, with all that it needs to run matmuls. hipBLASLt wants a handle for each stream.
 struct Lane {
   Lane() {
     check(GPU_CALL(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream");
-    check(BLAS_CALL(LtCreate)(&handle), "creating a handle");
   }
 
   void run(const Matmul& matmul, void* workspace) {
-    auto make = [&] { return Plan(handle, matmul, kWorkspaceBytes); };
-    plans.get(matmul.key(), make).run(handle, matmul, workspace, stream);
+    planner.plan(matmul).run(matmul, workspace, stream);
   }
 
   GPU(Stream_t) stream;
-  BLAS(LtHandle_t) handle;
-  LruCache<decltype(Matmul{}.key()), Plan> plans{kPlansPerLane};
+  Planner planner;
   Worker worker;
 };
 
@@ -55,8 +54,8 @@ class Device {
     for (int i = used - 1; i >= 0; --i) {
       std::packaged_task<void()> task([&, i] {
         check(GPU_CALL(SetDevice)(problem.device), "selecting the device");
-        void* workspace = static_cast<char*>(problem.scratch) + i * kWorkspaceBytes;
-        for (size_t j = i; j < matmuls.size(); j += kStreams) lanes_[i].run(matmuls[j], workspace);
+        void* workspace = static_cast<char*>(problem.scratch) + i * kLaneBytes;
+        for (size_t j = i; j < matmuls.size(); j += used) lanes_[i].run(matmuls[j], workspace);
       });
       if (i > 0 && matmuls.size() >= kThreadedExperts) {
         enqueued[i] = lanes_[i].worker.start(std::move(task));
@@ -102,20 +101,29 @@ void zero(const Stack& matrix, const Problem& problem) {
 
 }  // namespace
 
-void gmm(const Problem& problem) {
+void gmm(const Problem& problem, const Finish& finish) {
   std::vector<Matmul> matmuls;
   int64_t start = 0;
   for (int group = 0; group < problem.groups(); ++group) {
     const int64_t size = problem.group_sizes()[group];
-    const auto [a, b, out, bias] = problem.product(group, start, size);
-    if (size > 0) {
-      matmuls.push_back({a, b, out, bias, problem.accumulate, problem.tf32});
-    } else {
-      zero(out, problem);
-    }
+    const auto [a, b, out, _] = problem.product(group, start, size);
     start += size;
+    if (size == 0) {
+      zero(out, problem);
+      continue;
+    }
+    auto row = [&](const Stack& x) { return x.data ? x.row_range(group, 1) : Stack{}; };
+    const Finish own{finish.epilogue,     finish.alpha,        finish.beta,
+                     row(finish.scale_a), row(finish.scale_b), row(finish.scale_out)};
+    matmuls.push_back(
+        {a, b, problem.accumulate ? out : Stack{}, out, row(problem.bias), {}, own, problem.tf32});
   }
   if (!problem.trans_a) zero(problem.out.row_range(start, problem.out.rows - start), problem);
+
+  const double flops = 2.0 * start * problem.a.columns * problem.b.columns;
+  const bool small = matmuls.size() >= kThreadedExperts && flops < kSmallExpert * matmuls.size();
+  const int sms = small ? count_sms(problem.device) / 2 : 0;
+  for (Matmul& matmul : matmuls) matmul.sms = sms, matmul.workspace_bytes = kLaneBytes;
   device_of(problem).run(matmuls, problem);
 }
 

@@ -1,6 +1,6 @@
 """Argument checks and autocast, shared by the ops. An error names what was given and expected."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -52,11 +52,11 @@ def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:
 def operands(first: Tensor, named: dict[str, Tensor | None], autocast: bool = True) -> torch.dtype:
     """Checks tensors that must share a device and, after autocast, a float type. Returns that type.
 
-    `named` starts with `first`. Only names that end in "bias" may be None.
+    `named` starts with `first`. Only biases and the residual may be None.
     """
     dtype = low = None
     for name, value in named.items():
-        if value is None and name.endswith("bias"):
+        if value is None and name.endswith(("bias", "residual")):
             continue
         tensor(name, value, FLOATS)
         assert value is not None
@@ -69,6 +69,27 @@ def operands(first: Tensor, named: dict[str, Tensor | None], autocast: bool = Tr
         dtype = cast
     assert dtype is not None
     return dtype
+
+
+def result_types(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """That a product of `dtype` may have."""
+    return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
+
+
+def out_dtype(value: torch.dtype | None, allowed: Sequence[torch.dtype]) -> torch.dtype:
+    """The type that was asked for, or else the first."""
+    if value is not None and value not in allowed:
+        raise TypeError(f"out_dtype is {value!r}; expected {' or '.join(map(str, allowed))}")
+    return value or allowed[0]
+
+
+def detached(named: Mapping[str, object], feature: str) -> None:
+    for name, value in named.items():
+        if torch.is_grad_enabled() and getattr(value, "requires_grad", False):
+            raise ValueError(
+                f"{name} requires grad, but {feature} has no autograd; expected detached tensors, "
+                "or a call under torch.no_grad()"
+            )
 
 
 def _autocast_dtype(value: Tensor) -> torch.dtype | None:

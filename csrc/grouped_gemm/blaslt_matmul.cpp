@@ -1,0 +1,51 @@
+// A single matmul, on the caller's stream.
+#include <mutex>
+
+#include "grouped_gemm/blaslt_plan.hpp"
+
+namespace grouped_gemm::blaslt {
+namespace {
+
+template <class F>
+auto with_plan(const Queue& queue, const Matmul& matmul, F f) {
+  static std::mutex mutex;
+  // hipBLASLt wants a handle for each stream. Never destroyed: at exit, the library may be gone.
+  static auto& planners = *new std::map<std::pair<int, void*>, Planner>;
+  std::lock_guard lock(mutex);
+  return f(planners[{queue.device, kHip ? queue.stream : nullptr}].plan(matmul));
+}
+
+// hipBLASLt has no batch stride for a bias, so there such a batch goes one matrix at a time.
+int64_t parts(const Matmul& matmul) { return kHip && matmul.bias.stride ? matmul.out.count : 1; }
+
+Matmul part(Matmul matmul, int64_t index) {
+  if (parts(matmul) == 1) return matmul;
+  for (auto* x : {&matmul.a, &matmul.b, &matmul.c, &matmul.out, &matmul.bias, &matmul.aux}) {
+    *x = x->matrix(index);
+  }
+  return matmul;
+}
+
+}  // namespace
+
+void matmul(const Queue& queue, const Matmul& whole, const Stack& workspace) {
+  for (int64_t index = 0; index < parts(whole); ++index) {
+    const Matmul matmul = part(whole, index);
+    with_plan(queue, matmul, [&](Plan& plan) {
+      plan.run(matmul, workspace.data, static_cast<GPU(Stream_t)>(queue.stream));
+    });
+  }
+}
+
+std::vector<std::string> algorithms(const Queue& queue, const Matmul& whole) {
+  const Matmul matmul = part(whole, 0);
+  return with_plan(queue, matmul, [&](Plan& plan) {
+    std::vector<std::string> names;
+    for (const auto& algorithm : plan.algorithms(matmul, Plan::kMostAlgorithms)) {
+      names.push_back(algorithm_name(algorithm));
+    }
+    return names;
+  });
+}
+
+}  // namespace grouped_gemm::blaslt

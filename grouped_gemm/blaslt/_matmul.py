@@ -1,0 +1,145 @@
+"""matmul and algorithms, and the custom op under them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm._library import define
+from grouped_gemm.blaslt import _epilogues as epilogues
+from grouped_gemm.blaslt import _operands as operands
+from grouped_gemm.blaslt import _scaled as scaled
+from grouped_gemm.blaslt import _tuning as tuning
+from grouped_gemm.blaslt._call import SCHEMA, Call, checked
+from grouped_gemm.dispatch import blaslt, vendor
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    epilogue: str | None = None,
+    bias: Tensor | None = None,
+    relu_aux: Tensor | None = None,
+    gelu_aux: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    aux_dtype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_out: Tensor | None = None,
+    batch_sizes: Tensor | None = None,
+    algorithm: int | None = None,
+) -> Any:
+    """epilogue(alpha * a @ b + beta * c), by cuBLASLt or hipBLASLt. It has no autograd.
+
+    For FP8 or int8 operands it is scale_out * (scale_a * scale_b * (a @ b) + bias).
+
+    Args:
+        a: [..., M, K].
+        b: [..., K, N]; or, with batch_sizes, [E, K, N] for a scaled product per expert.
+        beta: 1 by default, if there is a c.
+        epilogue: a key of EPILOGUES, which says what it takes and returns. A bias alone means BIAS.
+        aux_dtype: of a gelu_aux that is returned.
+        algorithm: an index into algorithms(). By default, the tuned one or the library's choice.
+
+    Returns:
+        The result [..., M, N]; and, if the epilogue returns more, a dict of that by name.
+    """
+    call = checked(
+        a,
+        b,
+        c,
+        alpha=alpha,
+        beta=beta,
+        epilogue=epilogue,
+        bias=bias,
+        relu_aux=relu_aux,
+        gelu_aux=gelu_aux,
+        out_dtype=out_dtype,
+        aux_dtype=aux_dtype,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        scale_out=scale_out,
+        batch_sizes=batch_sizes,
+        algorithm=algorithm,
+    )
+    out, *more = op(*call)
+    return (
+        (out, dict(zip(epilogues.find(call.epilogue).returns, more, strict=True))) if more else out
+    )
+
+
+def algorithms(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> list[str]:
+    """Names the algorithms on offer for matmul(a, b, c, **options), the likeliest first."""
+    call = checked(a, b, c, **options)
+    if call.sizes is not None:
+        raise ValueError("batch_sizes is given; expected none, since each expert has its own list")
+    _require_library(call)
+    if _is_empty(call):
+        return []
+    with _naming(call):
+        return vendor.algorithms(library_matmul(call))
+
+
+def library_matmul(call: Call) -> vendor.Matmul:
+    """What the library is asked, for a call without sizes."""
+    return operands.arrange(scaled.for_library(call) if call.a.element_size() == 1 else call)[0]
+
+
+def _run(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments)
+    _require_library(call)
+    call = scaled.on_host(call)
+    if _is_empty(call):
+        return operands.without_a_product(call)
+    is_scaled = call.a.element_size() == 1
+    inner = scaled.for_library(call) if is_scaled else call
+    if call.sizes is None:
+        product, outputs = operands.arrange(inner)
+        algorithm = tuning.winner(product) if call.algorithm is None else call.algorithm
+        with _naming(call):
+            vendor.run(product, algorithm)
+    else:
+        with _naming(call):
+            outputs = [scaled.run_experts(inner)]
+    if is_scaled:
+        outputs[0] = scaled.finish(call, outputs[0])
+    return [output.contiguous() for output in outputs]
+
+
+def _is_empty(call: Call) -> bool:
+    return call.a.shape[-2] == 0 or 0 in (*call.a.shape[:-2], *call.b.shape[:-2], call.b.shape[-1])
+
+
+def _require_library(call: Call) -> None:
+    if reason := blaslt.unavailability(call.a.device):
+        raise ValueError(f"blaslt.matmul cannot run: {reason}")
+    if call.epilogue not in vendor.epilogues():
+        raise ValueError(f"epilogue is {call.epilogue}, which {vendor.NAME} does not have")
+
+
+@contextmanager
+def _naming(call: Call) -> Iterator[None]:
+    """Says which combination the library refused."""
+    try:
+        yield
+    except ValueError as error:
+        named = zip(Call._fields, call, strict=True)
+        given = [f"{name} {x.dtype} {list(x.shape)}" for name, x in named if isinstance(x, Tensor)]
+        given += [f"epilogue {call.epilogue}", f"out_dtype {call.out_dtype}"]
+        given += [f"aux_dtype {call.aux_dtype}"] * ("GELU_AUX" in call.epilogue)
+        given += [f"algorithm {call.algorithm}"] * (call.algorithm is not None)
+        raise ValueError(f"{vendor.NAME} cannot do {', '.join(given)}: {error}") from None
+
+
+def _allocate(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments)
+    return [call.a.new_empty(shape, dtype=dtype) for shape, dtype in call.outputs()]
+
+
+op = define(f"blaslt_matmul({SCHEMA}) -> Tensor[]", _run, _allocate)

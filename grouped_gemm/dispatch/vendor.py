@@ -1,0 +1,71 @@
+"""The vendor library's matmul, cuBLASLt's or hipBLASLt's. See csrc/grouped_gemm/blaslt.hpp."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.dispatch import _extension
+from grouped_gemm.dispatch._extension import raw
+
+NAME = "hipBLASLt" if torch.version.hip else "cuBLASLt"
+
+
+class Finish(NamedTuple):
+    epilogue: str = "DEFAULT"
+    alpha: float = 1
+    beta: float = 1
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    scale_out: Tensor | None = None
+
+    def encode(self) -> tuple[object, ...]:
+        scales = self.scale_a, self.scale_b, self.scale_out
+        return epilogues()[self.epilogue], self.alpha, self.beta, *map(raw, scales)
+
+
+class Matmul(NamedTuple):
+    """Aligned stacks of as many matrices each."""
+
+    a: Tensor
+    b: Tensor
+    c: Tensor | None
+    out: Tensor
+    bias: Tensor | None
+    aux: Tensor | None
+    finish: Finish
+
+    @property
+    def tf32(self) -> bool:
+        return _extension.allows_tf32(self.a.dtype)
+
+
+def epilogues() -> Mapping[str, int]:
+    return _extension.kernels().blaslt_epilogues
+
+
+@functools.cache
+def library() -> str:
+    """Its name and version."""
+    return _extension.kernels().blaslt_library()
+
+
+def run(matmul: Matmul, algorithm: int | str | None) -> None:
+    """Takes an algorithm by index, or prefers one by name. A ValueError says what it lacks."""
+    kernels = _extension.kernels()
+    workspace = matmul.out.new_empty(kernels.blaslt_workspace_bytes, dtype=torch.uint8)
+    _call(kernels.blaslt_matmul, matmul, algorithm, raw(workspace))
+
+
+def algorithms(matmul: Matmul) -> list[str]:
+    return _call(_extension.kernels().blaslt_algorithms, matmul, None)
+
+
+def _call(function: Any, matmul: Matmul, algorithm: int | str | None, *rest: object) -> Any:
+    *tensors, finish = matmul
+    index = algorithm if isinstance(algorithm, int) else -1
+    name = algorithm if isinstance(algorithm, str) else ""
+    encoded = *map(raw, tensors), finish.encode(), matmul.tf32, index, name
+    return _extension.call(function, matmul.out.get_device(), encoded, *rest)

@@ -1,0 +1,1 @@
+"""python -m grouped_gemm.tune: finds and stores the fastest algorithms for blaslt.matmul."""
