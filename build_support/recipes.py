@@ -64,16 +64,16 @@ def cuda(folder: Folder) -> Recipe:
     sources: dict[str, str] = {}
     if modern := [target.flag() for target in targets if target.sm >= 80]:
         defines += " -DGROUPED_GEMM_SM80 -DGROUPED_GEMM_ROUTING"
-        names = "cutlass_bf16.cu cutlass_fp16.cu cutlass.cu grouped_mm.cu"
+        names = "quantized_bf16.cu quantized_fp16.cu "
+        names += "cutlass_bf16.cu cutlass_fp16.cu cutlass.cu grouped_mm.cu"
         sources |= _sources(names, " ".join([device, *modern])) | _sources("persistent.cpp")
         sources |= dict.fromkeys(_ROUTING, " ".join([device, *modern]))
     if any(target.sm == 90 for target in targets):
         defines += " -DGROUPED_GEMM_HOPPER"
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
-        sources = (
-            _sources("hopper_bf16.cu hopper_fp16.cu", f"{device} {hopper} -Xptxas -v") | sources
-        )
+        names = "hopper_bf16.cu hopper_fp16.cu hopper_quantized_bf16.cu hopper_quantized_fp16.cu"
+        sources = _sources(names, f"{device} {hopper} -Xptxas -v") | sources
         sources |= _sources("tensor_map.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")

@@ -1,12 +1,14 @@
 """Mixture-of-experts matrix products for PyTorch, at the speed of one dense GEMM."""
 
-from grouped_gemm import backend, blaslt, nn, ops
+from grouped_gemm import backend, blaslt, nn, ops, quant
 from grouped_gemm.functional import Activation, gmm, linear, mlp, moe
 from grouped_gemm.ops import permute, sinkhorn_kernel, unpermute
+from grouped_gemm.quant import QuantizedWeight, quantize
 
 __version__ = "0.1.0"
 __all__ = [
     "Activation",
+    "QuantizedWeight",
     "backend",
     "blaslt",
     "gmm",
@@ -16,6 +18,8 @@ __all__ = [
     "nn",
     "ops",
     "permute",
+    "quant",
+    "quantize",
     "sinkhorn_kernel",
     "unpermute",
 ]

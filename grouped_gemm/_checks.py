@@ -1,14 +1,26 @@
 """Argument checks and autocast, shared by the ops. An error names what was given and expected."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+_WEIGHTS = ("b", "weight", "up", "down")
 MAX_EXPERTS = 65_536
 MAX_DIMENSION = 2**30
+
+
+class Shaped(Protocol):
+    """A tensor, or a QuantizedWeight."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def device(self) -> torch.device: ...
+    def dim(self) -> int: ...
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
@@ -21,7 +33,7 @@ def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
         raise TypeError(f"{name} has layout {value.layout}; expected a dense tensor")
 
 
-def shape(name: str, value: Tensor, expected: Sequence[tuple[str, int | None]]) -> None:
+def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) -> None:
     """`expected` has each dimension's letter, and its size unless that is free."""
     if value.dim() == len(expected):
         for actual, (letter, size) in zip(value.shape, expected, strict=True):
@@ -37,7 +49,7 @@ def shape(name: str, value: Tensor, expected: Sequence[tuple[str, int | None]]) 
     raise ValueError(f"{name} has shape {list(value.shape)}; expected [{wanted}]")
 
 
-def device(name: str, value: Tensor, expected: torch.device) -> None:
+def device(name: str, value: Shaped, expected: torch.device) -> None:
     if value.device != expected:
         raise ValueError(f"{name} is on {value.device}; expected {expected}, like the first input")
 
@@ -49,17 +61,20 @@ def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:
         raise ValueError(f"batch_sizes is on {value.device}; expected the CPU or {on}")
 
 
-def operands(first: Tensor, named: dict[str, Tensor | None], autocast: bool = True) -> torch.dtype:
+def operands(first: Tensor, named: dict[str, Any], autocast: bool = True) -> torch.dtype:
     """Checks tensors that must share a device and, after autocast, a float type. Returns that type.
 
-    `named` starts with `first`. Only biases and the residual may be None.
+    `named` starts with `first`. Only biases and the residual may be None. A QuantizedWeight
+    suits any type.
     """
     dtype = low = None
     for name, value in named.items():
         if value is None and name.endswith(("bias", "residual")):
             continue
+        if name in _WEIGHTS and hasattr(value, "_packed"):
+            device(name, value, first.device)
+            continue
         tensor(name, value, FLOATS)
-        assert value is not None
         if dtype is None:
             low = _autocast_dtype(first) if autocast else None
         device(name, value, first.device)

@@ -54,6 +54,9 @@ def test_quick_races_only_ours_and_dense(capsys):
         ("layer", ["layer"]),
         ("model", ["model"]),
         ("dense", ["step"]),
+        ("quantized-decode", ["T=1", "T=16", "T=128"]),
+        ("quantized-forward", ["forward"]),
+        ("quantized-linear", ["1 rows", "16 rows", "128 rows"]),
         ("linear", [f"{n} rows, {name}" for n in LINEAR_ROWS for name in LINEAR_ACTIVATIONS]),
         ("decode", ["T=1", "T=16", "T=128"]),
         ("routing", ["gather", "combine"]),
@@ -64,7 +67,7 @@ def test_the_other_suites(suite, cases, capsys, monkeypatch):
     main([*TINY, "--tokens", "50", "--suite", suite, "--json"])
     report = json.loads(capsys.readouterr().out)
     assert [case["case"] for case in report["cases"]] == cases
-    assert report["mean"]["grouped_gemm"] > 0
+    assert report["mean"]["grouped_gemm int4" if "quantized" in suite else "grouped_gemm"] > 0
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

@@ -50,7 +50,7 @@ def _param(backend, device, dtype):
     return pytest.param(Target(backend, device, dtype), marks=marks, id=name)
 
 
-def _targets(*triples):
+def targets(*triples):
     return pytest.mark.parametrize("target", [_param(*triple) for triple in triples])
 
 
@@ -63,19 +63,19 @@ _OTHER_TYPES = [
     ("torch", "cuda", FP32),
     *(("torch", "cpu", dtype) for dtype in (FP16, FP32, FP64)),
 ]
-on_hopper_in_both_types = _targets(("hopper", "cuda", BF16), ("hopper", "cuda", FP16))
-each_routing = _targets(
+on_hopper_in_both_types = targets(("hopper", "cuda", BF16), ("hopper", "cuda", FP16))
+each_routing = targets(
     *(("cutlass", "cuda", dtype) for dtype in (BF16, FP16, FP32, FP64)),
     ("torch", "cuda", BF16),
     ("torch", "cpu", BF16),
     ("torch", "cpu", FP64),
 )
 KERNELS_HERE = [name for name, *_ in _KERNELS if CAPABILITY and _runs_here(name)]
-on_hopper = _targets(("hopper", "cuda", BF16))
-each_kernel = _targets(*_KERNELS)  # the back ends that read sizes on the GPU
-each_gpu_backend = _targets(*_GPU)
-each_backend = _targets(*_HALF)
-each_backend_and_type = _targets(*_HALF, *_OTHER_TYPES)
+on_hopper = targets(("hopper", "cuda", BF16))
+each_kernel = targets(*_KERNELS)  # the back ends that read sizes on the GPU
+each_gpu_backend = targets(*_GPU)
+each_backend = targets(*_HALF)
+each_backend_and_type = targets(*_HALF, *_OTHER_TYPES)
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -31,6 +31,13 @@ void bind_hopper(py::module_ module) {
   expose(module, "gmm", hopper::Products<dtype>::gmm);
   expose(module, "activate", hopper::Products<dtype>::activate);
   expose(module, "differentiate", hopper::Products<dtype>::differentiate);
+  expose(module, "quantized", hopper::Quantized<dtype>::gmm);
+}
+
+template <DType dtype>
+void bind_quantized(py::module_ module) {
+  expose(module, "gmm", sm80::Quantized<dtype>::gmm);
+  expose(module, "dequantize", sm80::Quantized<dtype>::dequantize);
 }
 
 }  // namespace
@@ -67,6 +74,8 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   });
   expose(module, "grouped_mm_find_ends", grouped_mm::find_ends);
   expose(module, "grouped_mm_zero_gaps", grouped_mm::zero_gaps);
+  bind_quantized<DType::kBFloat16>(module.def_submodule("quantized_bf16"));
+  bind_quantized<DType::kFloat16>(module.def_submodule("quantized_fp16"));
 #endif
 #ifdef GROUPED_GEMM_HOPPER
   bind_hopper<DType::kBFloat16>(module.def_submodule("hopper_bf16"));

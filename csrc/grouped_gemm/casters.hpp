@@ -43,13 +43,34 @@ inline Problem to_problem(
           out,   trans_a, accumulate, tf32,  reinterpret_cast<void*>(scratch)};
 }
 
-inline hopper::Gather to_gather(const std::tuple<Stack, int, bool>& from) {
+inline Gather to_gather(const std::tuple<Stack, int, bool>& from) {
   return {std::get<0>(from), std::get<1>(from), std::get<2>(from)};
 }
 
 inline Activation to_activation(const std::tuple<int, int, float, float, float>& from) {
   const auto& [function, gate, alpha, limit, up_offset] = from;
   return {static_cast<Function>(function), static_cast<Gate>(gate), alpha, limit, up_offset};
+}
+
+inline QuantizedWeights to_weights(
+    const std::tuple<Stack, Stack, Stack, int, int, int, int>& from) {
+  const auto& [values, scales, zeros, features, depth, bits, group_shift] = from;
+  return {static_cast<const char*>(values.data),
+          static_cast<const float*>(scales.data),
+          static_cast<const int8_t*>(zeros.data),
+          static_cast<int>(values.count),
+          features,
+          depth,
+          static_cast<int>(values.rows),
+          static_cast<int>(values.columns * 4 / kPieceBytes),
+          static_cast<int>(scales.columns / kStrip),
+          bits,
+          group_shift};
+}
+
+inline QuantizedProduct to_quantized(
+    const std::tuple<QuantizedWeights, std::optional<Activation>, Stack>& from) {
+  return {std::get<0>(from), std::get<1>(from), std::get<2>(from)};
 }
 
 inline blaslt::Finish to_finish(const std::tuple<int, double, double, Stack, Stack, Stack>& from) {
@@ -91,8 +112,10 @@ namespace pybind11::detail {
 GG_CAST(Stack, to_stack);
 GG_CAST(Queue, to_queue);
 GG_CAST(Problem, to_problem);
-GG_CAST(hopper::Gather, to_gather);
+GG_CAST(Gather, to_gather);
 GG_CAST(Activation, to_activation);
+GG_CAST(QuantizedWeights, to_weights);
+GG_CAST(QuantizedProduct, to_quantized);
 GG_CAST(blaslt::Finish, to_finish);
 GG_CAST(blaslt::Matmul, to_matmul);
 }  // namespace pybind11::detail

@@ -4,15 +4,9 @@
 
 #include "cutlass_extensions/epilogue/activation.hpp"
 #include "grouped_gemm/problem.hpp"
+#include "grouped_gemm/quantized.hpp"
 
 namespace grouped_gemm::hopper {
-
-// An operand that holds tokens: its row i is row slots[i] / top_k. Null slots mean no gather.
-struct Gather {
-  Stack slots;
-  int top_k = 1;
-  bool of_b = false;  // only with trans_a; otherwise it is a
-};
 
 // Each element type compiles in a file of its own, in parallel.
 template <DType dtype>
@@ -29,6 +23,12 @@ struct Products {
   static void differentiate(const Problem& problem, const Gather& gather,
                             const Activation& activation, const Stack& pre,
                             const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);
+};
+
+template <DType dtype>
+struct Quantized {
+  // With an activation, out is as for `activate`. A gather needs one.
+  static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product);
 };
 
 }  // namespace grouped_gemm::hopper

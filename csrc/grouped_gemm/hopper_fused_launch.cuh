@@ -32,20 +32,31 @@ inline Rows rows_of(const Stack& matrix, int64_t width) {
   return {static_cast<uint16_t*>(matrix.data), static_cast<int>(width)};
 }
 
+// Activate's parameters for a product of n features, and how many its tiles must cover.
+template <class Element>
+struct Activated {
+  Activated(const Activation& activation, int n, const Stack& pre, const Stack& out,
+            const Stack& row_weights) {
+    const int width = out.columns;
+    SlabMap slabs = SlabMap::plain();
+    if (activation.gate == Gate::kGateFirst) slabs = SlabMap::paired(0, width);
+    if (activation.gate == Gate::kUpFirst) slabs = SlabMap::paired(width, 0);
+    features = slabs.shift ? 2 * divide_up(width, kSlab) * kSlab : n;
+    params = {activation, slabs, rows_of(pre, n), rows_of(out, width),
+              static_cast<const float*>(row_weights.data)};
+  }
+
+  typename Activate<Element>::Params params;
+  int features;
+};
+
 template <DType dtype>
 void Products<dtype>::activate(const Problem& problem, const Gather& gather,
                                const Activation& activation, const Stack& pre,
                                const Stack& row_weights) {
-  const int width = problem.out.columns;
-  SlabMap slabs = SlabMap::plain();
-  if (activation.gate == Gate::kGateFirst) slabs = SlabMap::paired(0, width);
-  if (activation.gate == Gate::kUpFirst) slabs = SlabMap::paired(width, 0);
-  const int features = slabs.shift ? 2 * divide_up(width, kSlab) * kSlab : problem.b.columns;
-  launch_visitor<ElementOf<dtype>, Activate<ElementOf<dtype>>>(
-      problem, gather,
-      {activation, slabs, rows_of(pre, problem.b.columns), rows_of(problem.out, width),
-       static_cast<const float*>(row_weights.data)},
-      slabs, features);
+  using Element = ElementOf<dtype>;
+  const Activated<Element> a(activation, problem.b.columns, pre, problem.out, row_weights);
+  launch_visitor<Element, Activate<Element>>(problem, gather, a.params, a.params.slabs, a.features);
 }
 
 template <DType dtype>

@@ -8,31 +8,13 @@
 #include "cutlass_extensions/mainloop/mainloop.cuh"
 #include "cutlass_extensions/mainloop/tma_loader.cuh"
 #include "cutlass_extensions/scheduler/scheduler.cuh"
+#include "grouped_gemm/element.hpp"
 #include "grouped_gemm/hopper.hpp"
 #include "grouped_gemm/persistent.hpp"
 #include "grouped_gemm/platform.hpp"
 #include "grouped_gemm/tensor_map.hpp"
 
 namespace grouped_gemm::hopper {
-
-template <DType dtype>
-using ElementOf =
-    std::conditional_t<dtype == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>;
-
-template <class Config>
-typename TmaLoader<Config>::Params tma_params(const Problem& problem, const SlabMap& slabs) {
-  using Loader = TmaLoader<Config>;
-  typename Loader::Params params;
-  Stack b = problem.b;
-  if (Config::kDepthMajorFeatures) b = b.transposed();
-  if (Loader::kLoadsFeatures)
-    params.features = (problem.trans_a ? ragged_map : stacked_map)(b, kSlab);
-  for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
-    params.columns[i] = ragged_map(problem.a, Loader::column_box(i));
-  }
-  params.slabs = slabs;
-  return params;
-}
 
 template <class Config>
 typename GatherLoader<Config>::Params gather_params(const Problem& problem, const Gather& gather) {
@@ -47,12 +29,13 @@ typename GatherLoader<Config>::Params gather_params(const Problem& problem, cons
 }
 
 // `features` counts them as tiles do, which for paired slabs is not quite as b does.
-template <class Config, class Store>
-void launch(const Problem& problem, const Gather& gather, const typename Store::Params& store,
-            const SlabMap& slabs, int features) {
-  using K =
-      Kernel<Config, Scheduler<Config>, Mainloop<Config, TmaLoader<Config>, GatherLoader<Config>>,
-             Epilogue<Config, Store>>;
+template <class Config, class Features, template <class...> class Loop, class Store>
+void launch_with(const Problem& problem, const Gather& gather,
+                 const typename Features::Params& weights, const typename Store::Params& store,
+                 const SlabMap& slabs, int features) {
+  using Loader = TmaLoader<Config, Features>;
+  using K = Kernel<Config, Scheduler<Config>, Loop<Config, Loader, GatherLoader<Config>>,
+                   Epilogue<Config, Store>>;
   const int groups = problem.groups();
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
   const Extents extents{groups, rows, features, static_cast<int>(problem.a.columns),
@@ -65,16 +48,31 @@ void launch(const Problem& problem, const Gather& gather, const typename Store::
                   static_cast<int>(problem.bias.columns),
                   slabs};
   int* counter = static_cast<int*>(problem.scratch);
-  const typename K::Params params{
-      {tma_params<Config>(problem, slabs), gather_params<Config>(problem, gather)},
-      {store, bias},
-      {tiling, problem.group_sizes(), counter}};
+  typename Loader::Params loader{weights};
+  for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
+    loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));
+  }
+  const typename K::Params params{{loader, gather_params<Config>(problem, gather)},
+                                  {store, bias},
+                                  {tiling, problem.group_sizes(rows), counter}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
 
   check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
         "zeroing the tile counter");
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
+}
+
+template <class Config, class Store>
+void launch(const Problem& problem, const Gather& gather, const typename Store::Params& store,
+            const SlabMap& slabs, int features) {
+  typename PlainFeatures<Config>::Params b{{}, slabs};
+  if (Config::kGathered != Operand::kFeatures) {
+    const auto map = problem.trans_a ? ragged_map : stacked_map;
+    b.map = map(Config::kDepthMajorFeatures ? problem.b.transposed() : problem.b, kSlab);
+  }
+  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(problem, gather, b, store, slabs,
+                                                              features);
 }
 
 template <class Element, class Output, Product product, Operand gathered = Operand::kNone>

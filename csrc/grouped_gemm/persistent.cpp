@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "grouped_gemm/platform.hpp"
 
@@ -11,12 +12,14 @@ namespace {
 
 int resident_clusters(const void* function, const cudaLaunchConfig_t& config, int device) {
   static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, int> known;
+  static std::map<std::tuple<const void*, int, size_t>, int> known;
   std::lock_guard lock(mutex);
-  int& clusters = known[{function, device}];
+  int& clusters = known[{function, device, config.dynamicSmemBytes}];
   if (clusters == 0) {
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               config.dynamicSmemBytes),
+    int most = 0;  // and not this launch's bytes, since the function's next may need others
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          "the shared-memory query");
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
           "reserving shared memory");
     if (config.numAttrs > 0) {
       check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
@@ -49,7 +52,7 @@ void launch_persistent(const PersistentKernel& kernel, const void* params, long 
   config.numAttrs = kernel.cluster_size > 1;  // GPUs before sm_90 have no clusters
 
   const long long resident = resident_clusters(kernel.function, config, problem.device);
-  config.gridDim.x *= std::min(resident, most_tiles);
+  config.gridDim.x *= std::min(resident * kernel.waves, most_tiles);
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "the kernel's launch");
 }

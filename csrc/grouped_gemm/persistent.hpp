@@ -8,6 +8,7 @@ namespace grouped_gemm {
 struct PersistentKernel {
   const void* function;  // of one parameter
   unsigned cluster_size, threads, shared_bytes;
+  int waves = 1;  // launches that many times what fits
 };
 
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,

@@ -62,6 +62,13 @@ struct Queue {
   void* stream;
 };
 
+// An operand that holds tokens: its row i is row slots[i] / top_k. Null slots mean no gather.
+struct Gather {
+  Stack slots;
+  int top_k = 1;
+  bool of_b = false;  // only with trans_a; otherwise it is a
+};
+
 // One group's out = a @ b + bias.
 struct GroupProduct {
   Stack a, b, out;
@@ -70,7 +77,7 @@ struct GroupProduct {
 
 // Without trans_a: a [M, K], b [E, K, N], out [M, N], and bias [E, N] unless its data is null.
 // With trans_a:    a [M, K], b [M, N],    out [E, K, N].
-// sizes [E] is contiguous, and out is not empty.
+// sizes [E] is contiguous, and out is not empty. For our own kernels, null sizes make one group.
 struct Problem : Queue {
   Stack a, b, sizes, bias, out;
   bool trans_a;
@@ -80,8 +87,8 @@ struct Problem : Queue {
 
   GG_HOST_DEVICE int64_t groups() const { return sizes.columns; }
 
-  GG_HOST_DEVICE GroupSizes group_sizes() const {
-    return {sizes.data, sizes.dtype == DType::kInt64};
+  GG_HOST_DEVICE GroupSizes group_sizes(int rows = 0) const {
+    return {sizes.data, sizes.dtype == DType::kInt64, rows};
   }
 
   GG_HOST_DEVICE GroupProduct product(int64_t group, int64_t start, int64_t size) const {

@@ -11,4 +11,7 @@ namespace grouped_gemm {
 CUtensorMap stacked_map(const Stack& stack, int box_rows);
 CUtensorMap ragged_map(const Stack& matrix, int box_rows);
 
+// Like stacked_map, with boxes of any width that arrive as they are.
+CUtensorMap unswizzled_map(const Stack& stack, int box_columns, int box_rows);
+
 }  // namespace grouped_gemm

@@ -46,6 +46,41 @@ __global__ void invert_and_count(const unsigned* keys, const int* slots, int cou
   }
 }
 
+// Few slots are sorted in one launch: each item compares itself with all of them.
+constexpr int kFewBits = 11, kFewSlots = 1 << kFewBits;
+
+__global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int* rows,
+                         int* sizes) {
+  __shared__ uint4 vectors[kFewSlots / 4];
+  auto* keys = reinterpret_cast<unsigned*>(vectors);  // the expert, and then the slot
+  const int used = divide_up(count, 4);
+#pragma unroll 4
+  for (int slot = threadIdx.x; slot < 4 * used; slot += kThreads) {
+    const int64_t id = slot < count ? ids[slot] : -1;
+    if (id < -1 || id > experts) trap();
+    keys[slot] = static_cast<unsigned>(id < 0 ? experts : id) << kFewBits | slot;
+  }
+  __syncthreads();
+
+  // A slot counts the keys below its own, and an expert those in its range.
+  const int slot = first_item(), expert = slot - count;
+  if (expert >= experts) return;
+  const unsigned low = expert < 0 ? 0 : expert << kFewBits,
+                 span = expert < 0 ? keys[slot] : kFewSlots;
+  int found = 0;
+#pragma unroll 4
+  for (int i = 0; i < used; ++i) {
+    const uint4 v = vectors[i];
+    found += (v.x - low < span) + (v.y - low < span) + (v.z - low < span) + (v.w - low < span);
+  }
+  if (expert >= 0) {
+    sizes[expert] = found;
+  } else {
+    slots[found] = slot;
+    rows[slot] = span >> kFewBits < static_cast<unsigned>(experts) ? found : -2 - found;
+  }
+}
+
 // With null scratch, it only sets `bytes`.
 void sort_pairs(const Queue& queue, void* scratch, size_t& bytes, const unsigned* keys,
                 unsigned* sorted_keys, const int* slots, int* sorted_slots, int count,
@@ -62,6 +97,7 @@ size_t array_bytes(int slots) { return (slots * sizeof(int) + 255) / 256 * 256; 
 }  // namespace
 
 size_t sort_scratch_bytes(const Queue& queue, int slots, int experts) {
+  if (slots <= kFewSlots) return 0;
   size_t bytes = 0;
   sort_pairs(queue, nullptr, bytes, nullptr, nullptr, nullptr, nullptr, slots, experts);
   return kArrays * array_bytes(slots) + bytes;
@@ -70,23 +106,25 @@ size_t sort_scratch_bytes(const Queue& queue, int slots, int experts) {
 void sort(const Queue& queue, const Stack& ids, const Stack& slots, const Stack& rows,
           const Stack& sizes, const Stack& scratch) {
   const int count = ids.columns, experts = sizes.columns;
+  const GroupSizes values{ids.data, ids.dtype == DType::kInt64};
+  auto ints = [](const Stack& x) { return static_cast<int*>(x.data); };
+  if (count <= kFewSlots) {
+    return launch(sort_few, count + experts, queue, values, count, experts, ints(slots), ints(rows),
+                  ints(sizes));
+  }
   auto array = [&](int i) {
     return scratch.at(0, 0, i * array_bytes(count) / size_of(scratch.dtype));
   };
   auto* keys = static_cast<unsigned*>(array(0));
   auto* sorted_keys = static_cast<unsigned*>(array(1));
   auto* unsorted_slots = static_cast<int*>(array(2));
-  auto* sorted_slots = static_cast<int*>(slots.data);
   size_t bytes = scratch.columns * size_of(scratch.dtype) - kArrays * array_bytes(count);
 
-  launch(make_keys, count, queue, GroupSizes{ids.data, ids.dtype == DType::kInt64}, count, experts,
-         keys, unsorted_slots);
-  if (count > 0) {
-    sort_pairs(queue, array(kArrays), bytes, keys, sorted_keys, unsorted_slots, sorted_slots, count,
-               experts);
-  }
-  launch(invert_and_count, count + experts, queue, sorted_keys, sorted_slots, count, experts,
-         static_cast<int*>(rows.data), static_cast<int*>(sizes.data));
+  launch(make_keys, count, queue, values, count, experts, keys, unsorted_slots);
+  sort_pairs(queue, array(kArrays), bytes, keys, sorted_keys, unsorted_slots, ints(slots), count,
+             experts);
+  launch(invert_and_count, count + experts, queue, sorted_keys, ints(slots), count, experts,
+         ints(rows), ints(sizes));
 }
 
 }  // namespace grouped_gemm::routing

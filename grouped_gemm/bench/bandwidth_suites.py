@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from grouped_gemm import moe
 from grouped_gemm.bench import layer
@@ -14,7 +15,7 @@ from grouped_gemm.bench.workloads import Workload
 from grouped_gemm.dispatch import routing
 
 DECODE_TOKENS = (1, 16, 128)
-_ROUTINGS = 16  # taken in turn, so that weights come from memory and not from L2
+ROUTINGS = 16  # taken in turn, so that weights come from memory and not from L2
 
 
 def _against_copy(
@@ -30,18 +31,23 @@ def _against_copy(
 
 def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
     for tokens in DECODE_TOKENS:
-        yield _decode_case(replace(workload, tokens=tokens * _ROUTINGS), tokens, settings)
+        yield _decode_case(replace(workload, tokens=tokens * ROUTINGS), tokens, settings)
+
+
+def decoder(function: layer.Layer, inputs: layer.Inputs, tokens: int) -> Callable[[], list[Tensor]]:
+    """Runs the tokens a few at a time, each batch from a graph of its own."""
+    batches = zip(*(t.split(tokens) for t in inputs[:3]), strict=True)
+    calls = [partial(function, *batch, *inputs[3:]) for batch in batches]
+    return graphed(calls) if inputs.x.is_cuda else lambda: [call() for call in calls]
 
 
 def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     inputs = layer.make_inputs(workload, settings)
     expected = layer.reference(*layer.widened(inputs))
-    batches = list(zip(*(t.split(tokens) for t in inputs[:3]), strict=True))
     contenders: dict[str, Callable[[], object]] = {}
 
     def enter(name: str, function: layer.Layer) -> None:
-        calls = [partial(function, *batch, inputs.up, inputs.down) for batch in batches]
-        replay = graphed(calls) if settings.device.type == "cuda" else lambda: [c() for c in calls]
+        replay = decoder(function, inputs, tokens)
         verify(name, [torch.cat(replay())], [expected])
         contenders[name] = replay
 
@@ -49,11 +55,11 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
         enter(name, partial(moe, backend=backend))
     peers = {"composed": partial(enter, "composed", layer.composed)}
     absent = admit(peers if settings.peers else {})
-    touched = sum(len(ids.unique()) for _, ids, _ in batches)
+    touched = sum(len(ids.unique()) for ids in inputs.ids.split(tokens))
     moved = touched * (inputs.up[0].nbytes + inputs.down[0].nbytes)
     seconds = _against_copy(contenders, moved, settings)
-    per_call = {name: total / _ROUTINGS for name, total in seconds.items()}
-    return Result(workload.name, f"T={tokens}", moved // _ROUTINGS, per_call, absent)
+    per_call = {name: total / ROUTINGS for name, total in seconds.items()}
+    return Result(workload.name, f"T={tokens}", moved // ROUTINGS, per_call, absent)
 
 
 def _routing(workload: Workload, settings: Settings) -> Iterator[Result]:

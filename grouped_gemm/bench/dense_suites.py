@@ -18,11 +18,11 @@ LINEAR_ROWS = (1, 16, 128, 512, 2048, 16384)
 LINEAR_ACTIVATIONS = ("gelu", "gelu_tanh", "swiglu")
 
 
-def _without_experts(tokens: int, hidden: int, intermediate: int) -> Workload:
+def without_experts(tokens: int, hidden: int, intermediate: int) -> Workload:
     return Workload(f"{tokens} x {hidden}", hidden, intermediate, 1, 1, tokens)
 
 
-MLPS = tuple(_without_experts(t, h, 4 * h) for t, h in ((16384, 768), (8192, 2048), (4096, 5120)))
+MLPS = tuple(without_experts(t, h, 4 * h) for t, h in ((16384, 768), (8192, 2048), (4096, 5120)))
 _LINEARS = tuple(replace(w, name=f"{w.hidden} to {w.intermediate}") for w in MLPS)
 
 
@@ -104,4 +104,4 @@ DENSE = Suite("dense", "eager", "TFLOP/s", 1, _dense, MLPS)
 LINEAR = Suite(
     "linear", "torch", "TFLOP/s", len(LINEAR_ROWS) * len(LINEAR_ACTIVATIONS), _linear, _LINEARS
 )
-FP8 = Suite("fp8", "torch._scaled_mm", "TFLOP/s", 1, _fp8, (_without_experts(8192, 8192, 8192),))
+FP8 = Suite("fp8", "torch._scaled_mm", "TFLOP/s", 1, _fp8, (without_experts(8192, 8192, 8192),))

@@ -15,6 +15,7 @@ from grouped_gemm.bench import (
     gemm_suite,
     layer_suite,
     model_suite,
+    quantized_suites,
 )
 from grouped_gemm.bench.suite import AUTO
 from grouped_gemm.bench.workloads import (
@@ -38,6 +39,9 @@ SUITES = {
         dense_suites.DENSE,
         dense_suites.LINEAR,
         dense_suites.FP8,
+        quantized_suites.DECODE,
+        quantized_suites.FORWARD,
+        quantized_suites.LINEAR,
     )
 }
 STDOUT = Path("-")
@@ -115,7 +119,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if sizes and args.suite in ("decode", "model"):
+    if sizes and args.suite in ("decode", "model", "quantized-decode"):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

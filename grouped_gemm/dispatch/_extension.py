@@ -37,14 +37,17 @@ def scratch(problem: Problem, size: int) -> Tensor:
     return problem.out.new_empty(size, dtype=torch.uint8)
 
 
-def launch(function: Callable[..., None], problem: Problem, scratch: Tensor, *rest: object) -> None:
+def launch(
+    function: Callable[..., None], problem: Problem, scratch: Tensor | None, *rest: object
+) -> None:
     """Calls a compiled back end on the problem's device and torch's current stream there."""
     a, b, sizes, bias, out, trans_a, accumulate = problem
     device = out.get_device()
     tf32 = allows_tf32(a.dtype)
+    address = 0 if scratch is None else scratch.data_ptr()
     tensors = raw(a), raw(b), raw(sizes), raw(bias), raw(out)
     with torch.cuda.device(device):
-        function((_queue(device), *tensors, trans_a, accumulate, tf32, scratch.data_ptr()), *rest)
+        function((_queue(device), *tensors, trans_a, accumulate, tf32, address), *rest)
 
 
 def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:

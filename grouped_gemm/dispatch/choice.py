@@ -37,12 +37,16 @@ def choose(problem: Problem, backend: str | None) -> str:
         return backend
     name = next(name for name in defaults(device, dtype) if not BACKENDS[name].refusal(problem))
     if BACKENDS[name].READS_SIZES_ON_HOST and problem.sizes.is_cuda:
-        _warn_once(
-            f"grouped_gemm is using the per-expert loop {name!r}, which waits for the GPU on each "
-            "call to read batch_sizes. 'cutlass' would read them there, but "
-            f"{unfitness('cutlass', device, dtype)}."
-        )
+        warn_of_loop(name, device, dtype)
     return name
+
+
+def warn_of_loop(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    _warn_once(
+        f"grouped_gemm is using the per-expert loop {name!r}, which waits for the GPU on each "
+        "call to read batch_sizes. 'cutlass' would read them there, but "
+        f"{unfitness('cutlass', device, dtype)}."
+    )
 
 
 @functools.cache

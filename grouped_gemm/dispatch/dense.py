@@ -5,6 +5,9 @@ from torch import Tensor
 
 from grouped_gemm.dispatch import choice
 
+# Sizes without an address, which make our own kernels take all rows as one group.
+ONE_GROUP = torch.empty(1, dtype=torch.int32, device="meta")
+
 
 def one_group(x: Tensor, backend: str | None) -> Tensor:
     """The sizes that make all of x's rows one group, where that back end reads them."""

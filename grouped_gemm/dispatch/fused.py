@@ -15,6 +15,7 @@ from grouped_gemm.dispatch.problem import Problem
 # In the order of Function and Gate in csrc/cutlass_extensions/epilogue/activation.hpp.
 FUNCTIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATES = (None, "gate_first", "up_first", "interleaved")
+Code = tuple[int, int, float, float, float]  # an activation, for C++
 VECTOR = 8  # H and I must be multiples of this
 _BLOCK_FEATURES = 128
 
@@ -32,7 +33,7 @@ available._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def encode(
     function: str, gate: str | None, alpha: float, limit: float | None, up_offset: float
-) -> tuple[int, int, float, float, float]:
+) -> Code:
     limit = math.inf if limit is None else limit
     return FUNCTIONS.index(function), GATES.index(gate), alpha, limit, up_offset
 
@@ -64,7 +65,7 @@ def activate(
     up: Tensor,
     bias: Tensor | None,
     sizes: Tensor,
-    activation: tuple[int, int, float, float, float],
+    activation: Code,
     row_weights: Tensor | None,
     pre: Tensor | None,
     out: Tensor,
@@ -83,7 +84,7 @@ def differentiate(
     gather: Gather | None,
     down: Tensor,
     sizes: Tensor,
-    activation: tuple[int, int, float, float, float],
+    activation: Code,
     row_weights: Tensor | None,
     pre: Tensor,
     grad_pre: Tensor | None,

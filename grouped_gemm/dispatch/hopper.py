@@ -47,7 +47,10 @@ def launch(
     """Calls one of csrc/grouped_gemm/hopper.hpp's products, on aligned tensors."""
     kernels = _extension.kernels()
     products = kernels.hopper_bf16 if problem.a.dtype == torch.bfloat16 else kernels.hopper_fp16
-    slots, top_k = gather or (None, 1)
     counter = _extension.scratch(problem, _COUNTER_BYTES)
-    gathering = _extension.raw(slots), top_k, of_b
-    _extension.launch(getattr(products, name), problem, counter, gathering, *rest)
+    _extension.launch(getattr(products, name), problem, counter, encode(gather, of_b), *rest)
+
+
+def encode(gather: Gather | None, of_b: bool = False) -> tuple[object, int, bool]:
+    slots, top_k = gather or (None, 1)
+    return _extension.raw(slots), top_k, of_b

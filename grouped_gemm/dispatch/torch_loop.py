@@ -24,7 +24,7 @@ def run(problem: Problem) -> None:
     if trans_a:
         groups = zip(a[:used].mT.split(counts, 1), b[:used].split(counts), out, strict=True)
         for left, right, result in groups:
-            _product(left, right, None, result, accumulate)
+            product(left, right, None, result, accumulate)
         return
     if not accumulate:
         out[used:].zero_()
@@ -32,10 +32,10 @@ def run(problem: Problem) -> None:
         zip(a[:used].split(counts), out[:used].split(counts), strict=True)
     ):
         if counts[expert]:
-            _product(rows, b[expert], None if bias is None else bias[expert], result, accumulate)
+            product(rows, b[expert], None if bias is None else bias[expert], result, accumulate)
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+def product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
     """Autocast leaves these in-place and out= calls alone."""
     if a.dtype != out.dtype:  # widening is exact, so the output gets the unrounded sum
         a, b, bias = a.float(), b.float(), None if bias is None else bias.float()

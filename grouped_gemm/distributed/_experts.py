@@ -14,6 +14,7 @@ from grouped_gemm.distributed._exchange import Exchange, Route
 from grouped_gemm.functional import mlp
 from grouped_gemm.functional._routing import combine, gather, sort_slots
 from grouped_gemm.nn._parameters import reset_linear
+from grouped_gemm.quant import QuantizedWeight
 
 
 def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
@@ -30,6 +31,8 @@ def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
             f"layer.experts is a {type(experts).__name__}; expected a plain nn.Experts: shard the "
             "experts once, and before fully_shard"
         )
+    if any(isinstance(child, QuantizedWeight) for child in experts.children()):
+        raise TypeError("layer.experts is quantised; expected plain weights to shard")
     if mesh.ndim != 1:
         raise ValueError(f"mesh has {mesh.ndim} dimensions; expected one, such as mesh['ep']")
     if experts.num_experts % mesh.size():
@@ -41,7 +44,7 @@ def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
         shard = distribute_tensor(whole.detach(), mesh, [Shard(0)])
         experts.register_parameter(name, torch.nn.Parameter(shard, whole.requires_grad))
     experts.__class__ = ShardedExperts
-    experts.mesh = mesh  # type: ignore[assignment]
+    experts.mesh = mesh
     return layer
 
 

@@ -29,7 +29,7 @@ def _linear(
     if dense.prefers_hopper(len(x), *weight.shape) and activated.hopper_takes(
         x, width, activation, None
     ):
-        sizes, bias = dense.one_group(x, None), None if bias is None else bias[None]
+        sizes, bias = dense.ONE_GROUP, None if bias is None else bias[None]
         return activated.on_hopper(x, weight.T[None], sizes, bias, keep, activation)
     return activated.compose(F.linear(x, weight, bias), keep, activation)
 
@@ -134,7 +134,7 @@ def _mlp_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | Non
 
 def _through_down(grad: Tensor, down: Tensor, pre: Tensor, *fields: Any) -> Tensor:
     code = fused.encode(*activations.rebuild(*fields)._parts())
-    grad_pre, sizes = torch.empty_like(pre), dense.one_group(pre, None)
+    grad_pre, sizes = torch.empty_like(pre), dense.ONE_GROUP
     fused.differentiate(grad, None, down[None], sizes, code, None, pre, grad_pre, None)
     return grad_pre
 

@@ -53,10 +53,18 @@ _LAYER = (
 
 
 def fuses(
-    x: Tensor, down: Tensor, rows: int, activation: object, dtype: torch.dtype, backend: str | None
+    x: Tensor,
+    up: object,
+    down: object,
+    rows: int,
+    activation: object,
+    dtype: torch.dtype,
+    backend: str | None,
 ) -> bool:
     return (
         isinstance(activation, Activation)
+        and isinstance(up, Tensor)
+        and isinstance(down, Tensor)
         and fused.available(x.device, dtype, backend)
         and rows > 0
         and down.numel() > 0
@@ -67,7 +75,7 @@ def fuses(
 
 
 def fused_mlp(
-    inputs: list[Tensor | None],
+    inputs: list[Any],
     weights: Tensor | None,
     sizes: Tensor,
     slots: Tensor | None,

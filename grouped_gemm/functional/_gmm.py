@@ -1,7 +1,5 @@
 """gmm: one grouped product."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -12,11 +10,12 @@ from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activated import activated_product
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.functional._product import product, product_into
+from grouped_gemm.functional._quantized import Weight, quantized_product
 
 
 def gmm(
     a: Tensor,
-    b: Tensor,
+    b: Weight,
     batch_sizes: Tensor,
     trans_a: bool = False,
     trans_b: bool = False,
@@ -35,6 +34,7 @@ def gmm(
         trans_a  a [M, K], b [M, N]    -> [E, K, N]
 
     Args:
+        b: with trans_b, it may be a QuantizedWeight.
         batch_sizes: [E] rows per group, int32 or int64, on the CPU or a's device. Rows past their
             sum are ignored, and give zeros.
         bias: [E, N], added to each group's rows. Not with trans_a.
@@ -46,6 +46,8 @@ def gmm(
         backend: forces a back end, for the backward pass too.
     """
     dtype = check.operands(a, {"a": a, "b": b, "bias": bias}, autocast=out is None)
+    if not isinstance(b, Tensor) and not trans_b:
+        raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
     shape = _result_shape(a, b, batch_sizes, trans_a, trans_b, bias)
     allowed = check.result_types(dtype)
     result_dtype = check.out_dtype(out_dtype, allowed)
@@ -55,7 +57,7 @@ def gmm(
     width = activations.width("b", function, shape[-1][1])
     if backend is not None:
         dispatch.forced(backend)
-    if trans_b:
+    if trans_b and isinstance(b, Tensor):
         b = b.transpose(1, 2)
 
     if out is not None:
@@ -64,42 +66,34 @@ def gmm(
         check.shape("out", out, [*shape[:-1], ("N", width)])
         check.detached({"a": a, "b": b, "bias": bias, "out": out}, "out=")
         _check_distinct(out)
-        if function is None:
+        if function is None and isinstance(b, Tensor):
             product_into(a, b, batch_sizes, bias, bool(trans_a), backend, out, bool(accumulate))
             return out
         result_dtype = out.dtype
     elif accumulate:
         raise ValueError("accumulate is True, but out is None; expected a tensor to add to")
 
-    a, b, bias = a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
-    if function is None:
-        return product(a, b, batch_sizes, bias, bool(trans_a), backend, result_dtype, None)
-    result = _activated(a, b, batch_sizes, bias, function, result_dtype, backend)
+    a, bias = a.to(dtype), None if bias is None else bias.to(dtype)
+    named = function if isinstance(function, Activation) and result_dtype == dtype else None
+    if not isinstance(b, Tensor):
+        result = quantized_product(a, b, batch_sizes, bias, named, backend, result_dtype)
+    elif named is None:
+        result = product(
+            a, b.to(dtype), batch_sizes, bias, bool(trans_a), backend, result_dtype, None
+        )
+    else:
+        options = backend, needs_gradient(a, b, bias), *activations.fields(named)
+        result = activated_product(a, b.to(dtype), batch_sizes, bias, *options)[0]
+    if function is not None and named is None:
+        result = dispatch.sizes.zero_unused(function(result).to(result_dtype), batch_sizes)
     if out is None:
         return result
     check.shape("out", out, [shape[0], ("N", result.shape[-1])])
     return out.add_(result) if accumulate else out.copy_(result)
 
 
-def _activated(
-    a: Tensor,
-    b: Tensor,
-    sizes: Tensor,
-    bias: Tensor | None,
-    activation: Callable[[Tensor], Tensor],
-    dtype: torch.dtype,
-    backend: str | None,
-) -> Tensor:
-    if isinstance(activation, Activation) and dtype == a.dtype:
-        options = backend, needs_gradient(a, b, bias), *activations.fields(activation)
-        return activated_product(a, b, sizes, bias, *options)[0]
-    y = activation(product(a, b, sizes, bias, False, backend, dtype, None)).to(dtype)
-    # Every named activation leaves zeros as they are.
-    return y if isinstance(activation, Activation) else dispatch.sizes.zero_unused(y, sizes)
-
-
 def _result_shape(
-    a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool, bias: Tensor | None
+    a: Tensor, b: Weight, batch_sizes: Tensor, trans_a: bool, trans_b: bool, bias: Tensor | None
 ) -> list[tuple[str, int]]:
     if trans_a and trans_b:
         raise ValueError("trans_a and trans_b are both True; expected at most one")

@@ -1,6 +1,7 @@
 """linear: the product of one group."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.functional._dense import activated_linear
 from grouped_gemm.functional._gmm import gmm
+from grouped_gemm.functional._quantized import Weight, quantized_product
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     activation: ActivationLike | None = None,
@@ -31,7 +33,7 @@ def linear(
 
     Args:
         x: [..., K].
-        weight: [N, K].
+        weight: [N, K], a tensor or a QuantizedWeight.
         bias: [N], or of the product's whole shape.
         residual: of the result's shape.
         multiply_residual: multiplies by the residual in place of adding it.
@@ -53,7 +55,7 @@ def linear(
     elif multiply_residual:
         raise ValueError("multiply_residual is True, but residual is None; expected a tensor")
 
-    x, weight = x.to(dtype), weight.to(dtype)
+    x, weight = x.to(dtype), weight.to(dtype) if isinstance(weight, Tensor) else weight
     bias = None if bias is None else bias.to(dtype)
     if isinstance(function, Activation) and (bias is None or bias.dim() == 1):
         y = _product(x, weight, bias, function, backend)
@@ -68,31 +70,28 @@ def linear(
 
 def _product(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     activation: Activation | None,
     backend: str | None,
 ) -> Tensor:
     count = math.prod(x.shape[:-1])
     rows = x.reshape(count, x.shape[-1])
-    whole_bias = bias is not None and bias.dim() > 1
-    if bias is not None and whole_bias:
-        bias = bias.reshape(count, weight.shape[0])
-    if backend == "torch" or (backend is None and activation is None):
+    whole = None
+    if bias is not None and bias.dim() > 1:
+        bias = whole = bias.reshape(count, weight.shape[0])
+    if isinstance(weight, Tensor) and (backend == "torch" or backend is activation is None):
         y = F.linear(rows, weight, bias)
         y = y if activation is None else activation(y).to(y.dtype)
-    elif backend is None and activation is not None:
+    elif isinstance(weight, Tensor) and backend is None and activation is not None:
         keep = needs_gradient(x, weight, bias)
         y = activated_linear(rows, weight, bias, keep, *activations.fields(activation))[0]
     else:
-        y = gmm(
-            rows,
-            weight[None],
-            one_group(rows, backend),
-            trans_b=True,
-            bias=None if bias is None or whole_bias else bias[None],
-            activation=activation,
-            backend=backend,
-        )
-        y = y + bias if bias is not None and whole_bias else y
+        bias = None if bias is None or whole is not None else bias[None]
+        if isinstance(weight, Tensor):
+            options: Any = {"bias": bias, "activation": activation, "backend": backend}
+            y = gmm(rows, weight[None], one_group(rows, backend), trans_b=True, **options)
+        else:
+            y = quantized_product(rows, weight, None, bias, activation, backend)
+        y = y if whole is None else y + whole
     return y.view(*x.shape[:-1], y.shape[-1])

@@ -17,12 +17,13 @@ from grouped_gemm.functional._dense import dense_mlp
 from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
+from grouped_gemm.functional._quantized import Weight
 
 
 def mlp(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     batch_sizes: Tensor | None = None,
     *,
     up_bias: Tensor | None = None,
@@ -51,7 +52,7 @@ def mlp(
     if batch_sizes is None:
         y = _dense(x, up, down, up_bias, down_bias, function, dtype, backend)
         return y if row_weights is None else (y * row_weights.unsqueeze(-1)).to(y.dtype)
-    if fuses(x, down, x.shape[0], function, dtype, backend):
+    if fuses(x, up, down, x.shape[0], function, dtype, backend):
         inputs = [x, up, down, up_bias, down_bias]
         return fused_mlp(inputs, row_weights, batch_sizes, None, None, function, dtype)
 
@@ -64,8 +65,8 @@ def mlp(
 
 def _dense(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Callable[[Tensor], Tensor],
@@ -77,7 +78,7 @@ def _dense(
         isinstance(activation, Activation)
         and backend is None
         and needs_gradient(x, *parameters)
-        and fuses(x, down, rows, activation, dtype, None)
+        and fuses(x, up, down, rows, activation, dtype, None)
         and dense.prefers_hopper(rows, down.shape[1], down.shape[0])
     ):
         tensors = [None if t is None else t.to(dtype) for t in (x.reshape(rows, -1), *parameters)]
@@ -88,8 +89,8 @@ def _dense(
 def _composed(
     project: Callable[..., Tensor],
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Callable[[Tensor], Tensor],
@@ -107,8 +108,8 @@ def _composed(
 
 def check_mlp(
     x: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Callable[[Tensor], Tensor],

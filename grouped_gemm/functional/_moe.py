@@ -5,10 +5,13 @@ import math
 from torch import Tensor
 
 from grouped_gemm import _checks as check
+from grouped_gemm._library import needs_gradient
 from grouped_gemm.dispatch.routing import weight_dtype
-from grouped_gemm.functional._activation import ActivationLike, resolve
+from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.functional._fused import fused_mlp, fuses
+from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._mlp import check_mlp, check_weights, mlp
+from grouped_gemm.functional._quantized import Weight, quantized_product
 from grouped_gemm.functional._routing import combine, gather, sort_slots
 
 
@@ -16,8 +19,8 @@ def moe(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -47,17 +50,26 @@ def moe(
     slots, rows, sizes = sort_slots(expert_ids.reshape(tokens, top_k), up.shape[0], backend)
     flat = x.to(dtype).reshape(tokens, x.shape[-1])
     weights = expert_weights.reshape(tokens, top_k).to(weight_dtype(dtype))
-    if fuses(x, down, count, function, dtype, backend):
+    if fuses(x, up, down, count, function, dtype, backend):
         inputs = [flat, up, down, up_bias, down_bias]
         return fused_mlp(inputs, weights, sizes, slots, rows, function, dtype).view(x.shape)
-    y = mlp(
-        gather(flat, rows, None, count, True, backend),
-        up,
-        down,
-        sizes,
-        up_bias=up_bias,
-        down_bias=down_bias,
-        activation=function,
-        backend=backend,
-    )
+    if (
+        isinstance(up, Tensor)
+        or not isinstance(function, Activation)
+        or needs_gradient(flat, up_bias)
+    ):
+        y = mlp(
+            gather(flat, rows, None, count, True, backend),
+            up,
+            down,
+            sizes,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            activation=function,
+            backend=backend,
+        )
+    else:  # a quantised product without autograd takes the tokens as they are
+        bias = None if up_bias is None else up_bias.to(dtype)
+        y = quantized_product(flat, up, sizes, bias, function, backend, slots=slots, rows=rows)
+        y = gmm(y, down, sizes, trans_b=True, bias=down_bias, backend=backend)
     return combine(y, rows, weights, count, True, backend).view(x.shape)

@@ -5,6 +5,7 @@ from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
 from grouped_gemm.nn._moe import MoE
+from grouped_gemm.nn._quantize import quantize_module
 from grouped_gemm.nn._router import Router
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "MoE",
     "Router",
     "Routing",
+    "quantize_module",
 ]

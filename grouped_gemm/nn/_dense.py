@@ -1,14 +1,14 @@
 """Dense layers, with the arguments and the parameter names of apex's."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.types import Device
 
 from grouped_gemm.functional import linear, mlp
-from grouped_gemm.nn._parameters import check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
 
 
-class FusedDense(nn.Module):
+class FusedDense(Layer):
     """A linear layer: `weight` [out, in] and `bias` [out]."""
 
     def __init__(
@@ -40,7 +40,7 @@ class FusedDense(nn.Module):
         return describe(self, "in_features", "out_features", bias=self.bias)
 
 
-class FusedDenseGeluDense(nn.Module):
+class FusedDenseGeluDense(Layer):
     """Two linear layers around a tanh GELU: `weight1`, `bias1`, `weight2`, `bias2`."""
 
     def __init__(

@@ -4,10 +4,10 @@ from torch.types import Device
 
 from grouped_gemm.functional import Activation, moe
 from grouped_gemm.functional._activation import ActivationLike, resolve
-from grouped_gemm.nn._parameters import check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
 
 
-class Experts(nn.Module):
+class Experts(Layer):
     """The experts' MLPs, with transformers' parameter names and shapes.
 
     `gate_up_proj` is [E, 2I, H] (`up_proj` [E, I, H] if there is no gate) and `down_proj` is

@@ -1,12 +1,12 @@
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.types import Device
 
 from grouped_gemm.functional import gmm
-from grouped_gemm.nn._parameters import check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
 
 
-class GroupedLinear(nn.Module):
+class GroupedLinear(Layer):
     """One nn.Linear per expert, on sorted rows: `weight` [E, out, in], `bias` [E, out]."""
 
     def __init__(

@@ -1,12 +1,14 @@
 """Makes and initialises parameters as nn.Linear does."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
 from grouped_gemm._checks import MAX_DIMENSION, MAX_EXPERTS
+from grouped_gemm.quant import QuantizedWeight
 
 
 def check_counts(**counts: int) -> None:
@@ -24,6 +26,8 @@ def parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Para
 
 def reset_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     """For weights [..., out, in]. nn.init would count a leading dimension into the fan-in."""
+    if isinstance(weight, QuantizedWeight):
+        raise TypeError("the weight is quantised; expected a reset before that")
     bound = weight.shape[-1] ** -0.5 if weight.shape[-1] else 0
     nn.init.uniform_(weight, -bound, bound)
     if bias is not None:
@@ -34,3 +38,12 @@ def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
     return ", ".join(
         [*(f"{name}={getattr(module, name)}" for name in names), f"bias={bias is not None}"]
     )
+
+
+class Layer(nn.Module):
+    """A module whose weights may be assigned a QuantizedWeight, which torch's would refuse."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, QuantizedWeight):
+            self._parameters.pop(name, None)
+        super().__setattr__(name, value)

@@ -1,4 +1,5 @@
 // Exposes the host-side choices of the `cutlass` and `blaslt` back ends.
+#include "cutlass_extensions/quantized/plan.hpp"
 #include "grouped_gemm/cutlass_plan.hpp"
 #include "grouped_gemm/lru_cache.hpp"
 
@@ -11,6 +12,15 @@ extern "C" void problem_list(int experts, int columns, int trans_a, int* result)
   result[0] = list.band_columns;
   result[1] = list.bands;
   result[2] = list.count();
+}
+
+// Writes the width, the splits and the bytes of shared memory.
+extern "C" void warp_plan(int groups, int rows, int n, int k, int bits, int sms, int shared_bytes,
+                          int* result) {
+  const WarpPlan plan = plan_warps({groups, rows, n, k, false}, bits, {sms, shared_bytes});
+  result[0] = plan.width;
+  result[1] = plan.splits;
+  result[2] = plan.shared_bytes(bits);
 }
 
 // Looks up each key, and writes the step at which its value was made.

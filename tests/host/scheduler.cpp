@@ -43,6 +43,9 @@ struct ThreadLanes {
     return std::accumulate(all.begin(), all.begin() + lane + 1, T{});
   }
 
+  static int sum(int value) { return broadcast(inclusive_sum(value), kCount - 1); }
+  static void prefetch(const void*, int) {}
+
   static void require(bool holds) {
     if (last(!holds) >= 0) throw Trap{};
   }

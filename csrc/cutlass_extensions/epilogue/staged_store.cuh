@@ -48,11 +48,11 @@ class StagedStore {
  private:
   template <class Acc>
   __device__ __forceinline__ static void stage(char* buffer, const Acc& acc, int column) {
-    constexpr int kRun = sizeof(Output) == 2 ? 16 : 8;  // columns at a time
+    constexpr int kColumns = sizeof(Output) == 2 ? 16 : 8;  // columns at a time
 #pragma unroll
     for (int slab = 0; slab < Acc::kSlabs; ++slab) {
 #pragma unroll
-      for (int line = 0; line < kBoxRows; line += kRun) {
+      for (int line = 0; line < kBoxRows; line += kColumns) {
         const float* values = &acc.values[slab][(column + line) / 2];
         if constexpr (sizeof(Output) == 2) {
           uint32_t pairs[4];

@@ -29,7 +29,8 @@ enum class Product {
 
 enum class Operand { kNone, kFeatures, kColumns };
 
-template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone>
+template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone,
+          int WeightBits = 16>
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
@@ -45,13 +46,18 @@ struct KernelConfig {
   // A block's tile, which one consumer warpgroup holds.
   static constexpr int kSlabs = 2;
   static constexpr int kBlockFeatures = kSlabs * kSlab;
-  static constexpr int kMaxWidth = kWidestTile;
+  static constexpr int kWeightBits = WeightBits;
+  // Unpacked weights need registers too: at 160, ptxas serialises the MMAs.
+  static constexpr int kMaxWidth = kWeightBits == 16 ? kWidestTile : 128;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
   static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
 
   static constexpr int kClusterSize = 2;
-  static constexpr int kClusterFeatures = kClusterSize * kBlockFeatures;
   static constexpr int kBand = 8;  // column tiles that are walked together, to keep them in L2
+
+  static_assert(kMaxWidth % kWidthStep == 0);
+  GG_HOST_DEVICE static int max_width() { return kMaxWidth; }
+  GG_HOST_DEVICE static int tile_features() { return kClusterSize * kBlockFeatures; }
 
   static constexpr int kStageDepth = kSlab;
   static constexpr int kStages = 5;

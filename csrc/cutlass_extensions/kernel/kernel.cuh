@@ -97,8 +97,8 @@ struct Kernel {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs, decltype(width)::value> acc;
         turns.wait();
-        Mainloop::multiply(Pipe(storage.stages, storage.barriers, tile.step), tile.depth, acc,
-                           [&] { turns.pass(); });
+        Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step),
+                           tile.depth, acc, [&] { turns.pass(); });
         epilogue.finish(params.epilogue, tile, acc);
       });
     }

@@ -24,7 +24,7 @@ struct GatherLoader {
     if (tile.depth == 0) return;
     if constexpr (Config::kRagged == Ragged::kRows) {
       // The rows are the tile's columns, and the same in every stage.
-      constexpr int kBlocks = Config::kMaxWidth / kSlab;
+      constexpr int kBlocks = divide_up(Config::kMaxWidth, kSlab);
       int slots[kBlocks], rows[kBlocks][kPasses];
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) slots[i] = slot(params, tile, tile.column + i * kSlab);

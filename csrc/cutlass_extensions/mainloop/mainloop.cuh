@@ -38,7 +38,7 @@ struct Mainloop {
 
   // Sets `acc` to the product. Calls nearly_done() once, when the last stage has arrived.
   template <class Acc, class F>
-  __device__ __forceinline__ static void multiply(Pipe pipeline, int depth, Acc& acc,
+  __device__ __forceinline__ static void multiply(const Params&, Pipe pipeline, int depth, Acc& acc,
                                                   F nearly_done) {
     // Letting the first MMA overwrite an undefined accumulator instead makes ptxas spill it.
     acc.for_each([](float& value, int, int) { value = 0; });
@@ -86,6 +86,12 @@ struct Mainloop {
     if (held >= 0) pipeline.release(held);
   }
 
+ protected:
+  __device__ __forceinline__ static uint64_t describe_columns(const typename Pipe::Stage& stage,
+                                                              int slice) {
+    return describe<kColumnMajor>(stage.columns, 0, slice);
+  }
+
  private:
   using Major = cute::SM90::GMMA::Major;
   static constexpr int kMmaDepth = 16;
@@ -116,9 +122,8 @@ struct Mainloop {
     static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
 #pragma unroll
     for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-      fma<Op>(describe<kFeatureMajor>(stage.features, slab, slice),
-              describe<kColumnMajor>(stage.columns, 0, slice), acc.values[slab],
-              std::make_index_sequence<Acc::kValues>{});
+      fma<Op>(describe<kFeatureMajor>(stage.features, slab, slice), describe_columns(stage, slice),
+              acc.values[slab], std::make_index_sequence<Acc::kValues>{});
     }
   }
 

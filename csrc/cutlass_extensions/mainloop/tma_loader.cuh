@@ -1,4 +1,4 @@
-// Loads plain operands by TMA. The blocks of a cluster have their own features and the same
+// Loads operands by TMA. The blocks of a cluster have their own features and the same
 // columns: each loads a share of those and multicasts it.
 #pragma once
 
@@ -7,12 +7,12 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cutlass_extensions/mainloop/pipeline.cuh"
-#include "cutlass_extensions/slab_map.hpp"
+#include "cutlass_extensions/mainloop/plain_features.cuh"
 #include "cutlass_extensions/window.hpp"
 
 namespace grouped_gemm {
 
-template <class Config>
+template <class Config, class Features>
 struct TmaLoader {
   static constexpr bool kRaggedRows = Config::kRagged == Ragged::kRows;
   static constexpr bool kLoadsFeatures = Config::kGathered != Operand::kFeatures;
@@ -29,39 +29,24 @@ struct TmaLoader {
   static_assert(column_box(0) % 8 == 0, "a block's share starts where the swizzle repeats");
 
   struct Params {
-    CUtensorMap features;
+    typename Features::Params features;
     CUtensorMap columns[kColumnMaps];
-    SlabMap slabs;
   };
 
   // Fills the pipeline's current stage with the tile's operands from depth `k`, less a gathered
   // one. One thread calls it.
   __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
                               const Tile& tile, int k) {
-    const int lines = kLoadsFeatures * Config::kBlockFeatures + kLoadsColumns * tile.width;
+    const int bytes =
+        kLoadsFeatures * Features::bytes(params.features) + kLoadsColumns * tile.width * kLineBytes;
     pipeline.acquire();
-    uint64_t* barrier = pipeline.expect(lines * kLineBytes);
-    if constexpr (kLoadsFeatures)
-      load_features(params, barrier, pipeline.stage().features, tile, k);
-    if constexpr (kLoadsColumns) load_columns(params, barrier, pipeline.stage().columns, tile, k);
+    uint64_t* barrier = pipeline.expect(bytes);
+    auto& stage = pipeline.stage();
+    if constexpr (kLoadsFeatures) Features::load(params.features, barrier, stage.features, tile, k);
+    if constexpr (kLoadsColumns) load_columns(params, barrier, stage.columns, tile, k);
   }
 
  private:
-  static constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-
-  __device__ static void load_features(const Params& params, uint64_t* barrier, char* to,
-                                       const Tile& tile, int k) {
-    const Window at = kRaggedRows ? Window::stacked(tile) : Window::ragged(tile);
-#pragma unroll
-    for (int slab = 0; slab < Config::kSlabs; ++slab) {
-      const int feature = params.slabs.feature(tile, slab);
-      const int x = Config::kDepthMajorFeatures ? k : feature;
-      const int y = Config::kDepthMajorFeatures ? feature : k;
-      cute::SM90_TMA_LOAD_4D::copy(&params.features, barrier, kHint, to + slab * kSlabBytes, x,
-                                   at.row + y, at.z, at.w);
-    }
-  }
-
   __device__ static void load_columns(const Params& params, uint64_t* barrier, char* to,
                                       const Tile& tile, int k) {
     constexpr uint16_t kEveryBlock = (1 << Config::kClusterSize) - 1;
@@ -69,7 +54,7 @@ struct TmaLoader {
     const int map = kRaggedRows ? tile.width / Config::kWidthStep - 1 : 0;
     const int line = cute::block_rank_in_cluster() * column_box(map);
     auto copy = [&](char* box, int x, int y) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&params.columns[map], barrier, kEveryBlock, kHint,
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&params.columns[map], barrier, kEveryBlock, kCacheHint,
                                              box + line * kLineBytes, x, at.row + y + line, at.z,
                                              at.w);
     };

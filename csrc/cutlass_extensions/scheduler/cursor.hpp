@@ -13,13 +13,16 @@ template <class Shape, class Lanes>
 class Cursor {
  public:
   GG_HOST_DEVICE Cursor(const Tiling<Shape>& tiling, const GroupSizes& sizes)
-      : tiling_(tiling), sizes_(sizes), next_size_(load(Lanes::index())) {}
+      : tiling_(tiling), sizes_(sizes), next_size_(load(Lanes::index())) {
+    if (tiling.groups > Lanes::kCount)
+      Lanes::prefetch(sizes.data, tiling.groups * (sizes.is_int64 ? 8 : 4));
+  }
 
   // All lanes call this together, with indices that never fall. Past the last tile, width is 0.
   GG_HOST_DEVICE Tile seek(int index) {
     while (index >= tiles_) {
       if (scanned_ >= tiling_.tiled_groups()) return {};
-      scan();
+      scan(index);
     }
     int lane = Lanes::last(first_tile_ <= index);
     return tiling_.tile(scanned_ - Lanes::kCount + lane, Lanes::broadcast(start_, lane),
@@ -32,22 +35,27 @@ class Cursor {
   }
 
   // Sizes are checked before any tile is made of them, so bad ones never reach an address.
-  GG_HOST_DEVICE void scan() {
+  GG_HOST_DEVICE void scan(int index) {
     int group = scanned_ + Lanes::index();
     int64_t size = next_size_;
     next_size_ = load(group + Lanes::kCount);
     scanned_ += Lanes::kCount;
 
     Lanes::require(size >= 0 && size <= tiling_.rows);
-    int64_t end = rows_ + Lanes::inclusive_sum(size);
+    const int first_row = rows_, first_tile = tiles_;
+    size_ = static_cast<int>(size);
+    const int64_t end =
+        rows_ + (int64_t{Lanes::sum(size_ >> 16)} << 16) + Lanes::sum(size_ & 0xffff);
     Lanes::require(end <= tiling_.rows);
-    start_ = static_cast<int>(end - size);
-    size_ = group == tiling_.groups ? tiling_.rows - start_ : static_cast<int>(size);
-    rows_ = Lanes::broadcast(static_cast<int>(end), Lanes::kCount - 1);
+    rows_ = static_cast<int>(end);
+    if (group == tiling_.groups) size_ = tiling_.rows - rows_;
+    const int count = group < tiling_.tiled_groups() ? tiling_.count(group, size_) : 0;
+    tiles_ += Lanes::sum(count);
 
-    int count = group < tiling_.tiled_groups() ? tiling_.count(group, size_) : 0;
-    first_tile_ = tiles_ + Lanes::inclusive_sum(count) - count;
-    tiles_ = Lanes::broadcast(first_tile_ + count, Lanes::kCount - 1);
+    // The running sums are far slower than the totals, and groups that are passed over need none.
+    if (index >= tiles_) return;
+    start_ = first_row + Lanes::inclusive_sum(size_) - size_;
+    first_tile_ = first_tile + Lanes::inclusive_sum(count) - count;
   }
 
   const Tiling<Shape>& tiling_;

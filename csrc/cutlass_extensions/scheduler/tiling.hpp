@@ -34,10 +34,11 @@ struct Extents {
   bool skip_zero_tiles;  // they change nothing when the output accumulates
 };
 
-// Shape gives kRagged, kClusterFeatures, kMaxWidth, kWidthStep and kBand: see KernelConfig.
+// Shape gives kRagged, kWidthStep, kBand, max_width() and tile_features(): see KernelConfig.
 template <class Shape>
 struct Tiling : Extents {
-  static_assert(Shape::kMaxWidth % Shape::kWidthStep == 0);
+  Shape shape = {};
+
   static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
 
   // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
@@ -45,20 +46,21 @@ struct Tiling : Extents {
 
   GG_HOST_DEVICE int count(int group, int size) const {
     if (skip_zero_tiles && (kRaggedRows ? group == groups : size == 0)) return 0;
-    return divide_up(columns(size), Shape::kMaxWidth) * feature_tiles();
+    return divide_up(columns(size), shape.max_width()) * feature_tiles();
   }
 
   // No choice of sizes gives more tiles than this.
   long long most_tiles() const {
-    long long column_tiles = kRaggedRows ? rows / Shape::kMaxWidth + lesser(rows, tiled_groups())
-                                         : 1LL * groups * divide_up(shared, Shape::kMaxWidth);
+    const int begun = lesser(rows, tiled_groups());  // each by its first row
+    long long column_tiles = kRaggedRows ? begun + (rows - begun) / shape.max_width()
+                                         : 1LL * groups * divide_up(shared, shape.max_width());
     return column_tiles * feature_tiles();
   }
 
   // Tile `index` of the group's count(group, size).
   GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
     // Bands of about equal height. Every other one runs backwards, from the features still in L2.
-    int column_tiles = divide_up(columns(size), Shape::kMaxWidth);
+    int column_tiles = divide_up(columns(size), shape.max_width());
     int full_height = divide_up(column_tiles, divide_up(column_tiles, Shape::kBand));
     int band_index = index / (full_height * feature_tiles());
     int in_band = index - band_index * full_height * feature_tiles();
@@ -75,12 +77,12 @@ struct Tiling : Extents {
     int width = (each + (column_tile < extra)) * Shape::kWidthStep;
 
     int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
-    return {group, start, size, feature_tile * Shape::kClusterFeatures, column, width, depth, 0};
+    return {group, start, size, feature_tile * shape.tile_features(), column, width, depth, 0};
   }
 
  private:
   GG_HOST_DEVICE int columns(int size) const { return kRaggedRows ? size : shared; }
-  GG_HOST_DEVICE int feature_tiles() const { return divide_up(features, Shape::kClusterFeatures); }
+  GG_HOST_DEVICE int feature_tiles() const { return divide_up(features, shape.tile_features()); }
 };
 
 }  // namespace grouped_gemm

@@ -1,0 +1,38 @@
+// TmaLoader's features when they have the tokens' type, and wgmma reads them where they land.
+#pragma once
+
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cutlass_extensions/slab_map.hpp"
+#include "cutlass_extensions/window.hpp"
+
+namespace grouped_gemm {
+
+inline constexpr auto kCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+template <class Config>
+struct PlainFeatures {
+  struct Params {
+    CUtensorMap map;
+    SlabMap slabs;
+  };
+
+  __device__ static int bytes(const Params&) { return Config::kSlabs * kSlabBytes; }
+
+  __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
+                              int k) {
+    const Window at =
+        Config::kRagged == Ragged::kRows ? Window::stacked(tile) : Window::ragged(tile);
+#pragma unroll
+    for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      const int feature = params.slabs.feature(tile, slab);
+      const int x = Config::kDepthMajorFeatures ? k : feature;
+      const int y = Config::kDepthMajorFeatures ? feature : k;
+      cute::SM90_TMA_LOAD_4D::copy(&params.map, barrier, kCacheHint, to + slab * kSlabBytes, x,
+                                   at.row + y, at.z, at.w);
+    }
+  }
+};
+
+}  // namespace grouped_gemm

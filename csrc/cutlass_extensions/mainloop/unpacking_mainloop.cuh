@@ -1,0 +1,86 @@
+// The mainloop over quantised weights: wgmma takes them from registers, where one slice is unpacked
+// while the one before it is multiplied.
+#pragma once
+
+#include "cutlass_extensions/mainloop/mainloop.cuh"
+#include "cutlass_extensions/mainloop/packed_features.cuh"
+#include "cutlass_extensions/quantized/unpack.cuh"
+
+namespace grouped_gemm {
+
+template <class Config, class Loader, class Gatherer>
+struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
+  using Base = Mainloop<Config, Loader, Gatherer>;
+
+  template <class Acc, class F>
+  __device__ __forceinline__ static void multiply(const typename Base::Params& params,
+                                                  typename Base::Pipe pipeline, int depth, Acc& acc,
+                                                  F nearly_done) {
+    using Unpack = Unpacker<Element, Config::kWeightBits>;
+    const auto& layout = params.loader.features;
+    const int warp = threadIdx.x % kWarpgroupThreads / 32, lane = threadIdx.x % 32;
+    const int steps = divide_up(depth, Config::kStageDepth);
+    acc.for_each([](float& value, int, int) { value = 0; });
+    acc.fence();
+
+    int held = -1;  // the stage before this one, which the MMAs in flight may be reading
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      pipeline.wait();
+      if (step == steps - 1) nearly_done();
+      const auto* slabs =
+          reinterpret_cast<const typename PackedFeatures<Config>::Slab*>(pipeline.stage().features);
+      Unpack unpackers[Acc::kSlabs];
+      uint4 pieces[Acc::kSlabs];
+#pragma unroll
+      for (int k = 0; k < Config::kStageDepth; k += Unpack::kSliceDepth) {
+        const int slice = k / Unpack::kSliceDepth;
+        if (k == 0 || (k == kRun && 1 << layout.group_shift == kRun)) {
+#pragma unroll
+          for (int i = 0; i < Acc::kSlabs; ++i) {
+            unpackers[i].set_group(slabs[i].scales[warp][k / kRun], slabs[i].zeros[warp][k / kRun],
+                                   layout.has_zeros);
+          }
+        }
+        uint32_t a[Acc::kSlabs][4];
+#pragma unroll
+        for (int i = 0; i < Acc::kSlabs; ++i) {
+          if (slice % Unpack::kPieceSlices == 0) {
+            pieces[i] = slabs[i].values[warp][slice / Unpack::kPieceSlices][lane];
+          }
+          unpackers[i].slice(pieces[i], slice % Unpack::kPieceSlices, a[i]);
+#pragma unroll
+          for (uint32_t& word : a[i]) cute::warpgroup_fence_operand(word);
+        }
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < Acc::kSlabs; ++i) {
+          fma<Acc::kWidth>(a[i], Base::describe_columns(pipeline.stage(), slice), acc.values[i],
+                           std::make_index_sequence<Acc::kValues>{});
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (slice == 0 && held >= 0) pipeline.release(held);
+      }
+      held = pipeline.index();
+      pipeline.advance();
+    }
+    if (steps == 0) nearly_done();
+    cute::warpgroup_wait<0>();
+    acc.fence();
+    if (held >= 0) pipeline.release(held);
+  }
+
+ private:
+  using Element = typename Config::Element;
+
+  template <int Width, size_t... I>
+  __device__ __forceinline__ static void fma(const uint32_t (&a)[4], uint64_t b, float* values,
+                                             std::index_sequence<I...>) {
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Width>, cute::_16>;
+    using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
+    Op::fma(a[0], a[1], a[2], a[3], b, values[I]...);
+  }
+};
+
+}  // namespace grouped_gemm

@@ -1,0 +1,58 @@
+// The grouped GEMM over quantised weights for sm_80 and newer, with the tokens on the MMA's N.
+//
+// With few tokens the unpacking sets the pace, and not the MMAs. So the blocks are small and
+// several share an SM, all of whose warps unpack at once.
+#pragma once
+
+#include "cutlass_extensions/quantized/warp_epilogue.cuh"
+#include "cutlass_extensions/scheduler/cursor.hpp"
+#include "cutlass_extensions/scheduler/warp_lanes.cuh"
+
+namespace grouped_gemm {
+
+template <class Element>
+struct WarpParams {
+  QuantizedWeights weights;
+  Tokens tokens;
+  Tiling<WarpPlan> tiling;
+  GroupSizes sizes;
+  typename WarpEpilogue<Element>::Params epilogue;
+};
+
+template <class Element, int Bits, int Width>
+__device__ __forceinline__ void sum_tile(const WarpParams<Element>& params, const Tile& tile,
+                                         const WarpTile& part, char* shared) {
+  if constexpr (Width > WarpPlan::kWidthStep) {
+    constexpr int kNarrower = Width > 32 ? Width - 16 : Width - 8;
+    if (tile.width <= kNarrower)
+      return sum_tile<Element, Bits, kNarrower>(params, tile, part, shared);
+  }
+  WarpSums<Width> sums;
+  if (tile.depth > 0) {
+    WarpMainloop<Element, Bits, Width>(params.weights, params.tokens, params.tiling.shape, tile,
+                                       part, shared)
+        .multiply(sums);
+  }
+  __syncthreads();
+  WarpEpilogue<Element>::stage(sums, tile, shared);
+}
+
+template <class Element, int Bits>
+__global__ void __launch_bounds__(32 * WarpPlan::kWarps, WarpPlan::kResidentBlocks)
+    quantized_grouped_gemm(const __grid_constant__ WarpParams<Element> params) {
+  extern __shared__ __align__(1024) char shared[];
+  using Epilogue = WarpEpilogue<Element>;
+  const WarpPlan& plan = params.tiling.shape;
+  Cursor<WarpPlan, WarpLanes> cursor(params.tiling, params.sizes);
+  for (int index = blockIdx.x;; index += gridDim.x) {
+    const Tile tile = cursor.seek(index);
+    if (tile.width == 0) return;
+    const WarpTile part = Epilogue::part(params.epilogue, params.weights, plan, tile);
+    sum_tile<Element, Bits, WarpPlan::kWidestTile>(params, tile, part, shared);
+    __syncthreads();
+    Epilogue::store(params.epilogue, params.weights, plan, tile, part, shared);
+    __syncthreads();
+  }
+}
+
+}  // namespace grouped_gemm

@@ -1,0 +1,200 @@
+// One tile's reduction in the warp-level kernel: cp.async fills a ring of stages, and each warp
+// unpacks its own weights into the registers of mma.sync.
+#pragma once
+
+#include <cutlass/arch/memory_sm80.h>
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "cutlass_extensions/kernel/config.hpp"
+#include "cutlass_extensions/quantized/plan.hpp"
+#include "cutlass_extensions/quantized/unpack.cuh"
+
+namespace grouped_gemm {
+
+// Sorted row i is row slots[i] / top_k of the source, or row i if slots is null.
+struct Tokens {
+  const char* source;
+  int64_t row_bytes;
+  const int* slots;
+  int top_k;
+};
+
+// A warp's part of a tile.
+struct WarpTile {
+  int split;                      // its turn along the depth
+  int strips[WarpPlan::kStrips];  // of the matrix; they may lie past its end
+};
+
+// values[strip][j][2 * h + c] holds feature lane / 4 + 8 * h and column 8 * j + 2 * (lane % 4) + c.
+template <int Width>
+struct WarpSums {
+  float values[WarpPlan::kStrips][Width / 8][4] = {};
+};
+
+template <class Element, int Bits, int Width>
+class WarpMainloop {
+  using Weights = WarpPlan::Weights;
+  static constexpr int kDepth = WarpPlan::kPieces * piece_depth(Bits);  // of a warp, in a stage
+  static constexpr int kThreads = 32 * WarpPlan::kWarps, kLinesAtOnce = kThreads / 8;
+  static constexpr int kPasses = divide_up(Width, kLinesAtOnce);
+  // A stage is the warps' weights, and then the tokens as swizzled slabs of 64 of the depth.
+  static constexpr int kTokensAt = WarpPlan::kWarps * sizeof(Weights);
+  static constexpr int kSlabBytes = Width * kLineBytes;
+
+ public:
+  __device__ WarpMainloop(const QuantizedWeights& weights, const Tokens& tokens,
+                          const WarpPlan& plan, const Tile& tile, const WarpTile& part,
+                          char* shared)
+      : weights_(weights), plan_(plan), shared_(shared), split_(part.split) {
+    auto strip = [&](int index) {
+      return int64_t{tile.group} * weights.strips + lesser(index, weights.strips - 1);
+    };
+#pragma unroll
+    for (int i = 0; i < WarpPlan::kStrips; ++i) {
+      values_[i] =
+          weights.values + strip(part.strips[i]) * weights.pieces * kPieceBytes + 16 * lane();
+    }
+    groups_ = strip(lane() < 16 ? part.strips[0] : part.strips[1]) * weights.groups * kStrip;
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int line = threadIdx.x / 8 + i * kLinesAtOnce;
+      int row = tile.start + tile.column + line;
+      const bool used = line < tile.width && tile.column + line < tile.size;
+      if (used && tokens.slots) row = tokens.slots[row] / tokens.top_k;
+      rows_[i] = used ? tokens.source + row * tokens.row_bytes : nullptr;
+    }
+  }
+
+  __device__ __forceinline__ void multiply(WarpSums<Width>& sums) {
+    if (1 << weights_.group_shift < kDepth) {
+      run<kRun>(sums);
+    } else {
+      run<kDepth>(sums);
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static Weights& own(char* stage) {
+    return reinterpret_cast<Weights*>(stage)[threadIdx.x / 32];
+  }
+
+  template <int GroupDepth>
+  __device__ __forceinline__ void run(WarpSums<Width>& sums) {
+    const int step = plan_.stage_depth(Bits), bytes = plan_.stage_bytes(Bits);
+    constexpr int kAhead = WarpPlan::kStages - 1;
+    int filling = 0;
+#pragma unroll 1
+    for (int k = -kAhead * step; k < weights_.depth; k += step) {
+      cutlass::arch::cp_async_wait<kAhead - 1>();
+      if (k >= 0) __syncthreads();
+      if (k + kAhead * step < weights_.depth)
+        load<GroupDepth>(shared_ + filling, k + kAhead * step);
+      cutlass::arch::cp_async_fence();
+      filling = filling == kAhead * bytes ? 0 : filling + bytes;  // which is the oldest stage
+      if (k >= 0) consume<GroupDepth>(shared_ + filling, sums);
+    }
+  }
+
+  // Copies `bytes` of 16, and zeroes the rest.
+  __device__ __forceinline__ static void copy(void* to, const void* from, int bytes = 16) {
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
+        "l"(from), "r"(bytes));
+  }
+
+  // Past the depth the tokens are zeros, so there any weights will do. Columns that no row fills
+  // keep what they held, which reaches only their own sums.
+  template <int GroupDepth>
+  __device__ __forceinline__ void load(char* stage, int k) const {
+    Weights& to = own(stage);
+    const int own_k = k + split_ * kDepth;
+#pragma unroll
+    for (int piece = 0; piece < WarpPlan::kPieces; ++piece) {
+      const int64_t index =
+          lesser(unsigned(own_k) / piece_depth(Bits) + piece, weights_.pieces - 1);
+#pragma unroll
+      for (int i = 0; i < WarpPlan::kStrips; ++i) {
+        copy(to.values[i][piece] + 16 * lane(), values_[i] + index * kPieceBytes);
+      }
+    }
+    const int strip = lane() / 16, run = lane() % 16 / 4, quarter = lane() % 4;
+    if (run < kDepth / GroupDepth) {
+      const int64_t group = groups_ + weights_.group(own_k + run * kRun) * kStrip;
+      copy(&to.scales[strip][run][4 * quarter], weights_.scales + group + 4 * quarter);
+      if (weights_.zeros && quarter == 0) copy(to.zeros[strip][run], weights_.zeros + group);
+    }
+
+    char* slab = stage + kTokensAt + swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
+    k += threadIdx.x % 8 * 8;
+    if (!rows_[0]) return;
+#pragma unroll 1
+    for (int split = 0; split < plan_.splits; ++split) {
+#pragma unroll
+      for (int j = 0; j < kDepth / kSlab; ++j, k += kSlab, slab += kSlabBytes) {
+        const int count = max(min(weights_.depth - k, 8), 0);
+#pragma unroll
+        for (int i = 0; i < kPasses; ++i) {
+          if (!rows_[i]) continue;
+          copy(slab + i * kLinesAtOnce * kLineBytes, rows_[i] + (count ? 2u * k : 0), 2 * count);
+        }
+      }
+    }
+  }
+
+  template <int GroupDepth>
+  __device__ __forceinline__ void consume(char* stage, WarpSums<Width>& sums) const {
+    using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
+                                   cute::SM80_16x8x16_F32F16F16F32_TN,
+                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    using Unpack = Unpacker<Element, Bits>;
+    const Weights& from = own(stage);
+    const char* tokens = stage + kTokensAt + split_ * (kDepth / kSlab) * kSlabBytes;
+    Unpack unpackers[WarpPlan::kStrips];
+    uint4 pieces[WarpPlan::kStrips];
+#pragma unroll
+    for (int k = 0; k < kDepth; k += kRun) {
+      uint32_t a[WarpPlan::kStrips][2][4];
+#pragma unroll
+      for (int i = 0; i < WarpPlan::kStrips; ++i) {
+        if (k % GroupDepth == 0) {
+          unpackers[i].set_group(from.scales[i][k / kRun], from.zeros[i][k / kRun], weights_.zeros);
+        }
+        if (k % piece_depth(Bits) == 0) {
+          pieces[i] = reinterpret_cast<const uint4*>(from.values[i][k / piece_depth(Bits)])[lane()];
+        }
+        const int slice = k % piece_depth(Bits) / Unpack::kSliceDepth;
+        unpackers[i].slice(pieces[i], slice, a[i][0]);
+        unpackers[i].slice(pieces[i], slice + 1, a[i][1]);
+      }
+#pragma unroll
+      for (int j = 0; j < Width / 8; ++j) {
+        const char* line = tokens + k / kSlab * kSlabBytes + 8 * j * kLineBytes +
+                           swizzled(lane() % 8, k % kSlab * 2 + lane() / 8 * 16);
+        uint32_t b[4];
+        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(line), b[0], b[1],
+                                      b[2], b[3]);
+#pragma unroll
+        for (int n = 0; n < 2 * WarpPlan::kStrips; ++n) {
+          const int slice = n / WarpPlan::kStrips;
+          const uint32_t* w = a[n % WarpPlan::kStrips][slice];
+          float* c = sums.values[n % WarpPlan::kStrips][j];
+          Mma::fma(c[0], c[1], c[2], c[3], w[0], w[1], w[2], w[3], b[2 * slice], b[2 * slice + 1],
+                   c[0], c[1], c[2], c[3]);
+        }
+      }
+    }
+  }
+
+  const QuantizedWeights& weights_;
+  const WarpPlan& plan_;
+  char* shared_;
+  int split_;
+  const char* values_[WarpPlan::kStrips];  // this lane's bytes of each strip's first piece
+  int64_t groups_;                         // where the scales start that this lane copies
+  const char* rows_[kPasses];              // null for an unused line
+};
+
+}  // namespace grouped_gemm
