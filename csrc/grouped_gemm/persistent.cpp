@@ -16,10 +16,13 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
   std::lock_guard lock(mutex);
   int& clusters = known[{function, device, config.dynamicSmemBytes}];
   if (clusters == 0) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "the kernel's attributes");
     int most = 0;  // and not this launch's bytes, since the function's next may need others
     check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
           "the shared-memory query");
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most - attributes.sharedSizeBytes),
           "reserving shared memory");
     if (config.numAttrs > 0) {
       check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");

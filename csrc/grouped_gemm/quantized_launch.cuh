@@ -13,6 +13,13 @@ namespace grouped_gemm::sm80 {
 // several tiles, and so scans the sizes only once for them.
 inline constexpr int kMostWaves = 16;
 
+template <class Element, int Bits>
+auto kernel_for(const WarpPlan& plan) {
+  return plan.width <= WarpPlan::kNarrowTile
+             ? quantized_grouped_gemm<Element, Bits, WarpPlan::kNarrowTile>
+             : quantized_grouped_gemm<Element, Bits, WarpPlan::kWidestTile>;
+}
+
 template <DType dtype>
 void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
                            const QuantizedProduct& product) {
@@ -38,7 +45,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
        product.activation.value_or(Activation{}), static_cast<Element*>(product.pre.data),
        problem.out.data, problem.out.dtype == DType::kFloat32}};
   const auto function =
-      weights.bits == 4 ? quantized_grouped_gemm<Element, 4> : quantized_grouped_gemm<Element, 8>;
+      weights.bits == 4 ? kernel_for<Element, 4>(plan) : kernel_for<Element, 8>(plan);
   const PersistentKernel kernel{reinterpret_cast<const void*>(function), 1, 32 * WarpPlan::kWarps,
                                 static_cast<unsigned>(plan.shared_bytes(weights.bits)), kMostWaves};
   launch_persistent(kernel, &params, params.tiling.most_tiles(), problem);

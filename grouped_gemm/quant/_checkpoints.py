@@ -158,9 +158,8 @@ def _compressed_tensors(layer: _Layer, config: Config) -> _Matrix:
     zeros = values.new_full((n, groups), 2 ** (bits - 1))
     if not scheme.get("symmetric", True):
         zeros = _fields(layer.get("weight_zero_point", -(-n * bits // 32), groups).T, bits)[:, :n].T
-    index = (
-        layer.get("weight_g_idx", k, dtypes=check.INTEGERS) if layer.has("weight_g_idx") else None
-    )
+    needs_index = scheme.get("actorder") in ("group", "dynamic", True) or layer.has("weight_g_idx")
+    index = layer.get("weight_g_idx", k, dtypes=check.INTEGERS) if needs_index else None
     return _Matrix(values, scales, zeros, index, bits, group_size)
 
 

@@ -15,7 +15,10 @@ struct WarpPlan {
   static constexpr int kWarps = 4, kStages = 3, kStrips = 2, kPieces = 2;
   static constexpr int kWarpFeatures = kStrips * kStrip;
   static constexpr int kWidestTile = 64;
-  static constexpr int kResidentBlocks = 4;  // that the registers allow on an SM
+  static constexpr int kNarrowTile = 32;  // wider ones have a kernel with more registers
+  GG_HOST_DEVICE static constexpr int resident_blocks(int width) {
+    return width <= kNarrowTile ? 4 : 2;
+  }
 
   // One warp's weights in a stage, with a scale and a zero point for each run of them.
   static constexpr int kRuns = kPieces * piece_depth(4) / kRun;
@@ -47,7 +50,7 @@ struct Occupancy {
 
   int blocks(const WarpPlan& plan, int bits) const {
     const int fit = shared_bytes / (plan.shared_bytes(bits) + 1024);
-    return sms * std::min(fit, WarpPlan::kResidentBlocks);
+    return sms * std::min(fit, WarpPlan::resident_blocks(plan.width));
   }
 };
 

@@ -19,13 +19,13 @@ struct WarpParams {
   typename WarpEpilogue<Element>::Params epilogue;
 };
 
-template <class Element, int Bits, int Width>
+template <class Element, int Bits, int Width, int Step>
 __device__ __forceinline__ void sum_tile(const WarpParams<Element>& params, const Tile& tile,
                                          const WarpTile& part, char* shared) {
-  if constexpr (Width > WarpPlan::kWidthStep) {
-    constexpr int kNarrower = Width > 32 ? Width - 16 : Width - 8;
-    if (tile.width <= kNarrower)
-      return sum_tile<Element, Bits, kNarrower>(params, tile, part, shared);
+  if constexpr (Width > Step) {
+    if (tile.width <= Width - Step) {
+      return sum_tile<Element, Bits, Width - Step, Step>(params, tile, part, shared);
+    }
   }
   WarpSums<Width> sums;
   if (tile.depth > 0) {
@@ -37,8 +37,8 @@ __device__ __forceinline__ void sum_tile(const WarpParams<Element>& params, cons
   WarpEpilogue<Element>::stage(sums, tile, shared);
 }
 
-template <class Element, int Bits>
-__global__ void __launch_bounds__(32 * WarpPlan::kWarps, WarpPlan::kResidentBlocks)
+template <class Element, int Bits, int MaxWidth>
+__global__ void __launch_bounds__(32 * WarpPlan::kWarps, WarpPlan::resident_blocks(MaxWidth))
     quantized_grouped_gemm(const __grid_constant__ WarpParams<Element> params) {
   extern __shared__ __align__(1024) char shared[];
   using Epilogue = WarpEpilogue<Element>;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(32 * WarpPlan::kWarps, WarpPlan::kResidentBloc
     const Tile tile = cursor.seek(index);
     if (tile.width == 0) return;
     const WarpTile part = Epilogue::part(params.epilogue, params.weights, plan, tile);
-    sum_tile<Element, Bits, WarpPlan::kWidestTile>(params, tile, part, shared);
+    sum_tile<Element, Bits, MaxWidth, MaxWidth / 4>(params, tile, part, shared);
     __syncthreads();
     Epilogue::store(params.epilogue, params.weights, plan, tile, part, shared);
     __syncthreads();

@@ -37,6 +37,7 @@ template <class Element, int Bits, int Width>
 class WarpMainloop {
   using Weights = WarpPlan::Weights;
   static constexpr int kDepth = WarpPlan::kPieces * piece_depth(Bits);  // of a warp, in a stage
+  static constexpr int kWarpBytes = WarpPlan::kPieces * kPieceBytes;    // of each of its strips
   static constexpr int kThreads = 32 * WarpPlan::kWarps, kLinesAtOnce = kThreads / 8;
   static constexpr int kPasses = divide_up(Width, kLinesAtOnce);
   // A stage is the warps' weights, and then the tokens as swizzled slabs of 64 of the depth.
@@ -53,8 +54,8 @@ class WarpMainloop {
     };
 #pragma unroll
     for (int i = 0; i < WarpPlan::kStrips; ++i) {
-      values_[i] =
-          weights.values + strip(part.strips[i]) * weights.pieces * kPieceBytes + 16 * lane();
+      values_[i] = weights.values + strip(part.strips[i]) * weights.pieces * kPieceBytes +
+                   split_ * kWarpBytes + 16 * lane();
     }
     groups_ = strip(lane() < 16 ? part.strips[0] : part.strips[1]) * weights.groups * kStrip;
 #pragma unroll
@@ -108,17 +109,17 @@ class WarpMainloop {
   // Past the depth the tokens are zeros, so there any weights will do. Columns that no row fills
   // keep what they held, which reaches only their own sums.
   template <int GroupDepth>
-  __device__ __forceinline__ void load(char* stage, int k) const {
+  __device__ __forceinline__ void load(char* stage, int k) {
     Weights& to = own(stage);
     const int own_k = k + split_ * kDepth;
 #pragma unroll
-    for (int piece = 0; piece < WarpPlan::kPieces; ++piece) {
-      const int64_t index =
-          lesser(unsigned(own_k) / piece_depth(Bits) + piece, weights_.pieces - 1);
+    for (int i = 0; i < WarpPlan::kStrips; ++i) {
 #pragma unroll
-      for (int i = 0; i < WarpPlan::kStrips; ++i) {
-        copy(to.values[i][piece] + 16 * lane(), values_[i] + index * kPieceBytes);
+      for (int piece = 0; piece < WarpPlan::kPieces; ++piece) {
+        if (own_k + piece * piece_depth(Bits) >= weights_.depth) continue;
+        copy(to.values[i][piece] + 16 * lane(), values_[i] + piece * kPieceBytes);
       }
+      values_[i] += plan_.splits * kWarpBytes;
     }
     const int strip = lane() / 16, run = lane() % 16 / 4, quarter = lane() % 4;
     if (run < kDepth / GroupDepth) {
@@ -128,17 +129,26 @@ class WarpMainloop {
     }
 
     char* slab = stage + kTokensAt + swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
-    k += threadIdx.x % 8 * 8;
     if (!rows_[0]) return;
+    if (k + plan_.stage_depth(Bits) <= weights_.depth) {
+      load_tokens<true>(slab, k + threadIdx.x % 8 * 8);
+    } else {
+      load_tokens<false>(slab, k + threadIdx.x % 8 * 8);
+    }
+  }
+
+  template <bool Whole>
+  __device__ __forceinline__ void load_tokens(char* slab, int k) const {
 #pragma unroll 1
     for (int split = 0; split < plan_.splits; ++split) {
 #pragma unroll
       for (int j = 0; j < kDepth / kSlab; ++j, k += kSlab, slab += kSlabBytes) {
-        const int count = max(min(weights_.depth - k, 8), 0);
+        const int count = Whole ? 8 : max(min(weights_.depth - k, 8), 0);
 #pragma unroll
         for (int i = 0; i < kPasses; ++i) {
           if (!rows_[i]) continue;
-          copy(slab + i * kLinesAtOnce * kLineBytes, rows_[i] + (count ? 2u * k : 0), 2 * count);
+          copy(slab + i * kLinesAtOnce * kLineBytes, rows_[i] + (count ? 2 * int64_t{k} : 0),
+               2 * count);
         }
       }
     }
@@ -192,7 +202,7 @@ class WarpMainloop {
   const WarpPlan& plan_;
   char* shared_;
   int split_;
-  const char* values_[WarpPlan::kStrips];  // this lane's bytes of each strip's first piece
+  const char* values_[WarpPlan::kStrips];  // this lane's bytes of each strip's next piece
   int64_t groups_;                         // where the scales start that this lane copies
   const char* rows_[kPasses];              // null for an unused line
 };

@@ -1,0 +1,87 @@
+"""quant.from_checkpoint, on layers from each format's own library. See data/make_checkpoints.py."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from grouped_gemm import nn, quant
+from support import ROOT, assert_same
+
+FILE = ROOT / "tests" / "data" / "checkpoints.safetensors"
+TENSORS = load_file(FILE)
+CONFIGS = json.loads(safe_open(FILE, "pt").metadata()["configs"])
+
+
+def expected(name):
+    return TENSORS[f"{name}.expected"].float()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_format_is_read_exactly(name):
+    weight = quant.from_checkpoint(TENSORS, name, {"quantization_config": CONFIGS[name]})
+    assert_same(weight.dequantize(torch.float32), expected(name))
+    assert (weight.zeros is None) == (name in ("gptq_v1_symmetric", "compressed_int4"))
+
+
+def test_experts_are_joined_stacked_and_assigned():
+    names = [("gptq_v1", "gptq_v1_symmetric"), ["gptq_v1_symmetric"] * 2, ["gptq_v1_act_order"] * 2]
+    layer = nn.GroupedLinear(128, 64, 3, bias=False)
+    layer.weight = quant.from_checkpoint(TENSORS, names, CONFIGS["gptq_v1"])
+    plain = torch.stack([torch.cat([expected(name) for name in pair]) for pair in names])
+    x = torch.randn(3, 5, 128)
+    torch.testing.assert_close(
+        layer(x.flatten(0, 1), torch.tensor([5, 5, 5])), (x @ plain.mT).flatten(0, 1)
+    )
+
+
+def scheme(**weights):
+    return {
+        "config_groups": {
+            "g": {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32} | weights}
+        }
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "awq",
+            {"quant_method": "bitsandbytes"},
+            "quant_method is 'bitsandbytes'; expected 'gptq'",
+        ),
+        ("awq", {"version": "GEMV"}, "version is 'gemv'"),
+        ("awq", {"backend": "llm-awq"}, "backend is 'llm-awq'"),
+        ("awq", {"group_size": 32}, r"awq.scales has shape \[2, 32\]"),
+        ("awq", {"quant_method": "compressed-tensors"}, "format is None"),
+        ("gptq_v1", {"bits": 3}, "bits is 3"),
+        ("gptq_v1", {"bits": 8}, "g_idx has shape"),
+        ("gptq_v1", {"group_size": 16}, "group_size is 16"),
+        ("gptq_v1", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        ("gptq_v1", {"is_marlin_format": True}, "is_marlin_format is True"),
+        ("compressed_int4", {"format": "nvfp4-pack-quantized"}, "format is 'nvfp4"),
+        ("compressed_int4", scheme(strategy="block"), "strategy is 'block'"),
+        ("compressed_int4", scheme(type="float"), "type is 'float'"),
+        ("compressed_int4", scheme(symmetric=False), "weight_zero_point is not among"),
+        ("compressed_int4", scheme(actorder="group"), "weight_g_idx is not among"),
+        ("compressed_int4", {"transform_config": {"u": 1}}, "has a transform_config"),
+        ("compressed_int4", {"config_groups": {}}, "0 kinds of weights"),
+    ],
+)
+def test_an_unsupported_variant_is_named(name, change, message):
+    with pytest.raises(ValueError, match=message):
+        quant.from_checkpoint(TENSORS, name, CONFIGS[name] | change)
+
+
+def test_bad_names_are_refused():
+    for names, message in [
+        ("nowhere", "nowhere.qweight is not among the tensors"),
+        ([], "names is"),
+        ([("gptq_v1", "gptq_v1_act_order")], "another K or g_idx"),
+        (["gptq_v1", ["gptq_v1"] * 2], r"has shape \[64, 128\]; expected \[32, 128\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            quant.from_checkpoint(TENSORS, names, CONFIGS["gptq_v1"])
