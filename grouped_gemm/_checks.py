@@ -86,6 +86,11 @@ def operands(first: Tensor, named: dict[str, Any], autocast: bool = True) -> tor
     return dtype
 
 
+def cast(dtype: torch.dtype, *values: Any) -> list[Any]:
+    """The tensors among them in that type. Tensor.to costs the host more, even to do nothing."""
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype else x for x in values]
+
+
 def result_types(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     """That a product of `dtype` may have."""
     return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)

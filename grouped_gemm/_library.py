@@ -1,44 +1,82 @@
-"""Defines our custom ops. Library.define costs the host far less than custom_op does."""
+"""Defines our custom ops, so that an eager call costs the host little."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
+_PLAIN = (Tensor, torch.nn.Parameter)
+Autograd = tuple[Callable[..., None], Callable[..., Any]]  # setup_context and backward
 
 
 def needs_gradient(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if getattr(argument, "requires_grad", False):
+                return True
+    return False
 
 
 def define(
-    schema: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any],
-    autograd: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], autograd: Autograd | None = None
 ) -> Callable[..., Any]:
-    """`autograd` is (setup_context, backward). Without it, differentiating the op is an error."""
+    """Returns a function that calls the op, which is its `op`.
+
+    The function goes straight to `run` when torch's dispatcher would do nothing else. Without
+    `autograd`, differentiating it is an error.
+    """
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.grouped_gemm, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if "!" not in schema:  # an op that writes to an argument cannot have autograd
-        _LIBRARY.impl(name, _autograd_kernel(name, op, autograd), "Autograd")
-    return op
+        _LIBRARY.impl(name, _with_autograd(name, op, autograd), "Autograd")
+    direct = op if "!" in schema else _with_autograd(name, run, autograd)
+    tensors = [
+        i for i, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)
+    ]
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or _needs_dispatcher(arguments, tensors):
+            return op(*arguments)
+        return direct(*arguments)
+
+    call.op = op  # type: ignore[attr-defined]
+    return call
 
 
-def _autograd_kernel(
-    name: str,
-    op: Callable[..., Any],
-    autograd: tuple[Callable[..., None], Callable[..., Any]] | None,
+def _needs_dispatcher(arguments: Sequence[Any], tensors: list[int]) -> bool:
+    """Whether a mode, a transform, a tracer or the profiler is watching, or a tensor is special."""
+    c = torch._C
+    if (
+        c._len_torch_dispatch_stack()
+        or c._is_torch_function_mode_enabled()
+        or c._are_functorch_transforms_active()
+        or c._is_tracing()
+        or c._autograd._profiler_enabled()
+    ):
+        return True
+    for index in tensors:
+        x = arguments[index]
+        # Meta tensors, and the zeros that autograd keeps no memory for, have no address.
+        if x is not None and not (
+            type(x) in _PLAIN and c._has_storage(x) and x.data_ptr() and not x.is_neg()
+        ):
+            return True
+    return False
+
+
+def _with_autograd(
+    name: str, run: Callable[..., Any], autograd: Autograd | None
 ) -> Callable[..., Any]:
     """What torch.library.register_autograd makes, less its walks over the schema on every call."""
 
     def below_autograd(*arguments: Any) -> Any:
         # Below views too: a result that is a slice of a temporary must allow in-place changes.
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            return op(*arguments)
+            return run(*arguments)
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = below_autograd(*arguments)
@@ -54,8 +92,6 @@ def _autograd_kernel(
     function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
 
     def kernel(*arguments: Any) -> Any:
-        if needs_gradient(*arguments):
-            return function.apply(*arguments)
-        return below_autograd(*arguments)
+        return (function.apply if needs_gradient(*arguments) else below_autograd)(*arguments)
 
     return kernel

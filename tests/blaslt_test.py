@@ -267,7 +267,7 @@ def test_every_listed_algorithm_runs():
 @gpu
 def test_opcheck():
     call = checked(randn(2, 5, 16), randn(16, 21), epilogue="GELU_AUX_BIAS", bias=randn(21))
-    torch.library.opcheck(op, tuple(call))
+    torch.library.opcheck(op.op, tuple(call))
 
 
 def meta(*shape, dtype=BF16):

@@ -187,7 +187,7 @@ def test_opcheck(target, with_routing):
     leaves = [t.requires_grad_() for t in (x, transposed(up), down, *biases, w)]
     moves = (slots, rows) if with_routing else (None, None)
     options = ("swiglu", "interleaved", 1.702, 7.0, 1.0)
-    torch.library.opcheck(_fused.forward, (True, *leaves, sizes, *moves, *options))
+    torch.library.opcheck(_fused.forward.op, (True, *leaves, sizes, *moves, *options))
 
 
 @on_hopper

@@ -114,9 +114,9 @@ def test_opcheck(device, name, large):
     target, fields = Target(None, device, BF16), _activation.fields(Activation(name))
     a, b, bias = (target.randn(*s).requires_grad_() for s in [(131, 16), (4, 16, 32), (4, 32)])
     check = torch.library.opcheck
-    check(_activated.activated_product, (a, b, target.sizes(SIZES), bias, None, True, *fields))
+    check(_activated.activated_product.op, (a, b, target.sizes(SIZES), bias, None, True, *fields))
     weight, bias = (x.detach().requires_grad_() for x in (b[0].T, bias[0]))
-    check(_dense.activated_linear, (a, weight, bias, True, *fields))
+    check(_dense.activated_linear.op, (a, weight, bias, True, *fields))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, FP32, FP64])

@@ -1,9 +1,11 @@
 """gmm under torch's machinery: compilation, autograd, autocast, streams and CUDA graphs."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import dispatch, gmm
@@ -36,10 +38,10 @@ def test_opcheck(target, trans_a):
     bias = None if trans_a or target.backend == "grouped_mm" else target.randn(3, 24)
     shared = (a, b, target.sizes(SIZES), bias, trans_a, target.backend)
     out = product(*shared, target.dtype, None)
-    torch.library.opcheck(product_into, (*shared, out, True))
+    torch.library.opcheck(product_into.op, (*shared, out, True))
     for x in (a, b) if bias is None else (a, b, bias):
         x.requires_grad_()
-    torch.library.opcheck(product, (*shared, target.dtype, [0, 2, 1] if trans_a else None))
+    torch.library.opcheck(product.op, (*shared, target.dtype, [0, 2, 1] if trans_a else None))
 
 
 @each_backend
@@ -71,6 +73,33 @@ def test_inductor_accumulates_into_out(target):
     torch.compile(function, fullgraph=True, dynamic=True)(*arguments, actual)
     function(*arguments, expected)
     assert_same(actual, expected)
+
+
+def test_whatever_watches_the_dispatcher_sees_the_op():
+    a, b = operands(Target("torch", "cpu", FP32), "plain", SIZES, 16, 24)
+    function, seen = partial(gmm, batch_sizes=torch.tensor(SIZES)), []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            seen.append(op)
+            return op(*arguments, **options or {})
+
+    with Watcher():
+        function(a, b)
+    assert seen == [product.op]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(a, b)
+    assert "grouped_gemm::product" in [event.name for event in profile.events()]
+    assert_same(torch.vmap(function, (0, None))(torch.stack([a, -a]), b)[1], -function(a, b))
+
+
+@each_backend
+def test_tensors_that_are_not_what_their_memory_holds(target):
+    a, b = operands(target, "plain", SIZES, 16, 24)
+    function = partial(gmm, batch_sizes=target.sizes(SIZES), backend=target.backend)
+    assert_same(function(torch._neg_view(a), b), -function(a, b))
+    zeros = torch._efficientzerotensor(a.shape, dtype=a.dtype, device=a.device)
+    assert not function(zeros, b).any()
 
 
 @each_mode

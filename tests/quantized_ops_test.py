@@ -255,7 +255,7 @@ def test_compiles_and_passes_opcheck(target):
         None,
     )
     torch.library.opcheck(
-        _quantized.forward, (*tensors, target.backend, x.dtype, True, *weight, *fields)
+        _quantized.forward.op, (*tensors, target.backend, x.dtype, True, *weight, *fields)
     )
 
 

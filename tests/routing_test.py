@@ -71,8 +71,8 @@ def test_more_tokens_than_a_grid_dimension_holds(target):
 @each_device
 def test_opcheck(device):
     ids = torch.randint(-1, 5, (9, 2), device=device)
-    torch.library.opcheck(sort_slots, (ids, 4, None))
+    torch.library.opcheck(sort_slots.op, (ids, 4, None))
     _, rows, _ = sort_slots(ids, 4, None)
     for move, count in ((gather, 9), (combine, 18)):
         x, w = (torch.randn(s, device=device, requires_grad=True) for s in ((count, 8), (9, 2)))
-        torch.library.opcheck(move, (x, rows, w, 18, True, None))
+        torch.library.opcheck(move.op, (x, rows, w, 18, True, None))

@@ -91,6 +91,11 @@ def library_matmul(call: Call) -> vendor.Matmul:
     return operands.arrange(scaled.for_library(call) if call.a.element_size() == 1 else call)[0]
 
 
+def run_tuned(product: vendor.Matmul) -> None:
+    """For callers whose tensors already suit the library."""
+    vendor.run(product, tuning.winner(product))
+
+
 def _run(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
     _require_library(call)

@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,10 @@ def describe(matmul: Matmul) -> str:
     def tensor(x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.") + (".T" if alignment.is_transposed(x) else "")
 
-    (batch, m, k), n = matmul.a.shape, matmul.b.shape[-1]
+    (*stack, m, k), n = matmul.a.shape, matmul.b.shape[-1]
     named = zip(Matmul._fields, matmul, strict=True)
     tensors = " ".join(f"{name}={tensor(x)}" for name, x in named if isinstance(x, Tensor))
-    key = f"batch={batch} m={m} k={k} n={n} {tensors} epilogue={matmul.finish.epilogue}"
+    key = f"batch={math.prod(stack)} m={m} k={k} n={n} {tensors} epilogue={matmul.finish.epilogue}"
     return f"{key} tf32" if matmul.tf32 else key
 
 

@@ -42,18 +42,23 @@ def launch(
 ) -> None:
     """Calls a compiled back end on the problem's device and torch's current stream there."""
     a, b, sizes, bias, out, trans_a, accumulate = problem
-    device = out.get_device()
-    tf32 = allows_tf32(a.dtype)
     address = 0 if scratch is None else scratch.data_ptr()
     tensors = raw(a), raw(b), raw(sizes), raw(bias), raw(out)
-    with torch.cuda.device(device):
-        function((_queue(device), *tensors, trans_a, accumulate, tf32, address), *rest)
+    device = out.get_device()
+    encoded = _queue(device), *tensors, trans_a, accumulate, allows_tf32(a.dtype), address
+    _on(device, function, encoded, *rest)
 
 
 def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:
     """Likewise for any other compiled function."""
+    return _on(device, function, _queue(device), *arguments)
+
+
+def _on(device: int, function: Callable[..., Any], *arguments: object) -> Any:
+    if device == torch._C._cuda_getDevice():
+        return function(*arguments)
     with torch.cuda.device(device):
-        return function(_queue(device), *arguments)
+        return function(*arguments)
 
 
 def raw(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...], tuple[int, ...]] | None:

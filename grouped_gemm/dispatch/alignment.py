@@ -23,6 +23,8 @@ def with_aligned_inputs(
     A transposed stack `out` becomes a plain one, by exchanging a and b.
     """
     a, b, sizes, bias, out, trans_a, accumulate = problem
+    if not trans_a and is_packed(a) and is_packed(b if b.stride(-1) == 1 else b.mT):
+        return run(problem)
     if exchange := exchanges(problem):
         a, b, out = b, a, out.mT
     a = aligned(a, distinct_lines)
@@ -42,7 +44,7 @@ def with_aligned_output(problem: Problem, fill: Run) -> Tensor | None:
     """Has `fill` write to `out` if that is aligned, and otherwise to a tensor that it returns."""
     out = problem.out
     # A store may write all of the 16 bytes in which a row ends.
-    if _is_aligned(out, -1, True) and _padding(out) == 0:
+    if is_packed(out) or (_is_aligned(out, -1, True) and _padding(out) == 0):
         return fill(problem)
     return in_temporary(problem, fill)
 
@@ -79,6 +81,12 @@ def aligned(tensor: Tensor, distinct_lines: bool = False) -> Tensor:
     return (
         tensor if _is_aligned(tensor, -1, distinct_lines) else _aligned_like(tensor).copy_(tensor)
     )
+
+
+def is_packed(x: Tensor) -> bool:
+    """The usual way to be aligned, and the quickest to check: contiguous, in whole vectors."""
+    line = x.shape[-1] * x.element_size()
+    return x.is_contiguous() and (x.data_ptr() | line) % _ALIGNMENT == 0 and x.numel() > 0
 
 
 def is_transposed(stack: Tensor) -> bool:

@@ -1,9 +1,12 @@
 """The rules by which a dense product goes to our Hopper kernel or to the vendor's library."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from grouped_gemm.dispatch import choice
+from grouped_gemm.dispatch.alignment import is_packed
 
 # Sizes without an address, which make our own kernels take all rows as one group.
 ONE_GROUP = torch.empty(1, dtype=torch.int32, device="meta")
@@ -15,11 +18,17 @@ def one_group(x: Tensor, backend: str | None) -> Tensor:
     return torch.full((1,), x.shape[0], dtype=torch.int32, device="cpu" if on_host else x.device)
 
 
-def may_use_vendor(x: Tensor) -> bool:
-    """Whether to call the library ourselves, unasked, for an epilogue that torch does not use."""
-    if not x.is_cuda or torch.version.hip or choice.forced(None) == "torch":
+def vendor_takes(first: Tensor, *rest: Tensor | None) -> bool:
+    """Whether to call the library on these as they lie, for an epilogue that torch lacks."""
+    if not _has_vendor(first.device, first.dtype) or choice.forced(None) == "torch":
         return False
-    return x.dtype.itemsize == 2 and choice.unfitness("cutlass", x.device, x.dtype) is None
+    return all(x is None or is_packed(x) for x in (first, *rest))
+
+
+@functools.cache
+def _has_vendor(device: torch.device, dtype: torch.dtype) -> bool:
+    """For 16 bits, from sm_80 on."""
+    return choice.unfitness("cutlass", device, dtype) is None
 
 
 def prefers_hopper(rows: int, features: int, depth: int) -> bool:

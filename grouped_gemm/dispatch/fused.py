@@ -70,9 +70,9 @@ def activate(
     pre: Tensor | None,
     out: Tensor,
 ) -> None:
-    """out = row_weights * activation(x @ up.T + bias). Writes the pre-activation too, if asked."""
+    """out = row_weights * activation(x @ up + bias). Writes the pre-activation too, if asked."""
     with_aligned_inputs(
-        Problem(x, up.mT, sizes, bias, out, False, False),
+        Problem(x, up, sizes, bias, out, False, False),
         lambda ready: hopper.launch(
             "activate", ready, gather, activation, raw(pre), raw(row_weights)
         ),
@@ -95,7 +95,7 @@ def differentiate(
     Returns partial sums [parts, M] of the row weights' gradient.
     """
     parts = -(-down.shape[2] // _BLOCK_FEATURES)
-    sums = pre.new_empty(parts, len(pre), dtype=torch.float32)
+    sums = pre.new_empty(parts, pre.shape[0], dtype=torch.float32)
     rest = map(raw, (pre, row_weights, grad_pre, scaled))
     with_aligned_inputs(
         Problem(grad, down, sizes, None, sums, False, False),

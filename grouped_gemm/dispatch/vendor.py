@@ -27,7 +27,7 @@ class Finish(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """Aligned stacks of as many matrices each."""
+    """Aligned stacks of as many matrices each, or single matrices and a vector."""
 
     a: Tensor
     b: Tensor

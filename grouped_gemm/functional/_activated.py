@@ -35,9 +35,9 @@ def hopper_takes(a: Tensor, width: int, activation: Activation, backend: str | N
 def on_hopper(
     a: Tensor, b: Tensor, sizes: Tensor, bias: Tensor | None, keep: bool, activation: Activation
 ) -> tuple[Tensor, Tensor]:
-    out, pre = allocate(a, len(a), b.shape[2], keep, activation)
-    code = fused.encode(*activation._parts())
-    fused.activate(a, None, b.mT, bias, sizes, code, None, pre if keep else None, out)
+    out, pre = allocate(a, a.shape[0], b.shape[2], keep, activation)
+    code = activations.encode(activation)
+    fused.activate(a, None, b, bias, sizes, code, None, pre if keep else None, out)
     return out, pre
 
 

@@ -1,5 +1,6 @@
 """The named activations."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -7,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from grouped_gemm.dispatch import fused
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -84,12 +87,13 @@ class Activation:
         return _FUNCTIONS[_GATES.get(self.name, self.name)](x)
 
 
+_BY_NAME = {name: Activation(name) for name in (*_FUNCTIONS, *_GATES)}
 ActivationLike = str | Activation | Callable[[Tensor], Tensor]
 
 
 def resolve(activation: ActivationLike) -> Callable[[Tensor], Tensor]:
     if isinstance(activation, str):
-        return Activation(activation)
+        return _BY_NAME.get(activation) or Activation(activation)
     if not callable(activation):
         raise TypeError(
             f"activation is a {type(activation).__name__}; expected a name, an Activation or a "
@@ -132,7 +136,13 @@ def fields(activation: Activation) -> tuple[str, str, float, float | None, float
     return a.name, a.order, a.alpha, a.limit, a.up_offset
 
 
+@functools.lru_cache
 def rebuild(
     name: str, order: str, alpha: float, limit: float | None, up_offset: float
 ) -> Activation:
     return Activation(name, order=order, alpha=alpha, limit=limit, up_offset=up_offset)
+
+
+@functools.lru_cache
+def encode(activation: Activation) -> fused.Code:
+    return fused.encode(*activation._parts())

@@ -3,34 +3,37 @@
 Plain products stay with the vendor's library, which can split a long K.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm import blaslt
 from grouped_gemm._library import define
+from grouped_gemm.blaslt._matmul import run_tuned
 from grouped_gemm.dispatch import dense, fused
+from grouped_gemm.dispatch.alignment import is_transposed
+from grouped_gemm.dispatch.vendor import Finish, Matmul
 from grouped_gemm.functional import _activated as activated
 from grouped_gemm.functional import _activation as activations
+
+_WITH_SUMS = Finish("BGRADA")
 
 
 def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
-    activation, width = activations.rebuild(*fields), len(weight)
+    activation, (width, depth) = activations.rebuild(*fields), weight.shape
     epilogue = None if keep else activated.vendor_epilogue(activation, x.dtype)
-    if epilogue and dense.may_use_vendor(x) and x.shape[1] % 8 == width % 8 == 0:
-        epilogue += "" if bias is None else "_BIAS"
-        with torch.no_grad():
-            out = blaslt.matmul(x, weight.T, epilogue=epilogue, bias=bias)
-        return out, x.new_empty(0, width)
-    if dense.prefers_hopper(len(x), *weight.shape) and activated.hopper_takes(
-        x, width, activation, None
-    ):
-        sizes, bias = dense.ONE_GROUP, None if bias is None else bias[None]
-        return activated.on_hopper(x, weight.T[None], sizes, bias, keep, activation)
+    if epilogue and dense.vendor_takes(x, weight, bias):
+        out, pre = activated.allocate(x, x.shape[0], width, keep, activation)
+        finish = Finish(epilogue if bias is None else f"{epilogue}_BIAS")
+        run_tuned(Matmul(x, weight.T, None, out, bias, None, finish))
+        return out, pre
+    large = dense.prefers_hopper(x.shape[0], width, depth)
+    if large and activated.hopper_takes(x, width, activation, None):
+        return activated.on_hopper(x, weight.T[None], dense.ONE_GROUP, bias, keep, activation)
     return activated.compose(F.linear(x, weight, bias), keep, activation)
 
 
@@ -59,13 +62,13 @@ def _linear_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ..
 
 def _parameter_gradients(
     grad: Tensor, x: Tensor | None, weight: Tensor, needs_bias: bool
-) -> tuple[Tensor | None, Tensor | None]:
+) -> Sequence[Tensor | None]:
     """Of a weight, in its own layout, if x is given; and of its bias."""
     if x is None:
         grad_weight = None
-    elif weight.stride(0) == 1 and weight.stride(1) != 1:
+    elif is_transposed(weight):
         grad_weight = (x.T @ grad).T
-    elif needs_bias and grad.is_cuda and not torch.is_grad_enabled():
+    elif needs_bias and not torch.is_grad_enabled():
         return weight_and_bias_gradients(grad, x)
     else:
         grad_weight = grad.T @ x
@@ -73,11 +76,15 @@ def _parameter_gradients(
 
 
 def _weight_and_bias_gradients(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    whole = grad.shape[1] % 8 == x.shape[1] % 8 == 0
-    if whole and dense.may_use_vendor(x) and dense.fuses_bias_gradient(grad.shape[1], *x.shape):
-        grad_weight, sums = blaslt.matmul(grad.T.detach(), x.detach(), epilogue="BGRADA")
-        return grad_weight, sums["bgrada"]
-    return grad.T @ x, grad.sum(0)
+    if not (dense.fuses_bias_gradient(grad.shape[1], *x.shape) and dense.vendor_takes(grad, x)):
+        return torch.mm(grad.T, x), grad.sum(0)
+    grad_weight, grad_bias = _allocate_gradients(grad, x)
+    run_tuned(Matmul(grad.T, x, None, grad_weight, grad_bias, None, _WITH_SUMS))
+    return grad_weight, grad_bias
+
+
+def _allocate_gradients(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(grad.shape[1], x.shape[1]), x.new_empty(grad.shape[1])
 
 
 def _mlp(
@@ -88,15 +95,13 @@ def _mlp(
     down_bias: Tensor | None,
     *fields: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    hidden, pre = _linear(x, up, up_bias, True, *fields)
+    activation = activations.rebuild(*fields)
+    hidden, pre = activated.on_hopper(x, up.T[None], dense.ONE_GROUP, up_bias, True, activation)
     return F.linear(hidden, down, down_bias), pre, hidden
 
 
-def _allocate_mlp(x: Tensor, up: Tensor, down: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    y, pre, hidden = (
-        x.new_empty(x.shape[0], n) for n in (down.shape[0], up.shape[0], down.shape[1])
-    )
-    return y, pre, hidden
+def _allocate_mlp(x: Tensor, up: Tensor, down: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[0], n) for n in (down.shape[0], up.shape[0], down.shape[1]))
 
 
 def _save_mlp(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -112,13 +117,10 @@ def _mlp_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | Non
     needs_x, needs_up, needs_down, needs_up_bias, needs_down_bias, *options = ctx.needs_input_grad
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    activation = activations.rebuild(*ctx.fields)
     if second_order := torch.is_grad_enabled():  # what was kept lies outside the graph
-        pre = F.linear(x, up, up_bias)
-        hidden = activation(pre)
-    grad_down, grad_down_bias = _parameter_gradients(
-        grad, hidden if needs_down else None, down, needs_down_bias
-    )
+        activation, pre = activations.rebuild(*ctx.fields), F.linear(x, up, up_bias)
+        hidden = activation(pre) if needs_down else None
+    grad_down, grad_down_bias = _parameter_gradients(grad, hidden, down, needs_down_bias)
     grad_x = grad_up = grad_up_bias = None
     if needs_x or needs_up or needs_up_bias:
         if second_order:
@@ -128,14 +130,13 @@ def _mlp_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | Non
         grad_up, grad_up_bias = _parameter_gradients(
             grad, x if needs_up else None, up, needs_up_bias
         )
-        grad_x = grad @ up if needs_x else None
-    return grad_x, grad_up, grad_down, grad_up_bias, grad_down_bias, *(None for _ in options)
+        grad_x = torch.mm(grad, up) if needs_x else None
+    return grad_x, grad_up, grad_down, grad_up_bias, grad_down_bias, *[None] * len(options)
 
 
 def _through_down(grad: Tensor, down: Tensor, pre: Tensor, *fields: Any) -> Tensor:
-    code = fused.encode(*activations.rebuild(*fields)._parts())
-    grad_pre, sizes = torch.empty_like(pre), dense.ONE_GROUP
-    fused.differentiate(grad, None, down[None], sizes, code, None, pre, grad_pre, None)
+    code, grad_pre = activations.encode(activations.rebuild(*fields)), torch.empty_like(pre)
+    fused.differentiate(grad, None, down[None], dense.ONE_GROUP, code, None, pre, grad_pre, None)
     return grad_pre
 
 
@@ -149,9 +150,9 @@ activated_linear = define(
 weight_and_bias_gradients = define(
     "weight_and_bias_gradients(Tensor grad, Tensor x) -> (Tensor, Tensor)",
     _weight_and_bias_gradients,
-    lambda grad, x: (x.new_empty(grad.shape[1], x.shape[1]), x.new_empty(grad.shape[1])),
+    _allocate_gradients,
 )
-# It also returns the pre-activation and the activation.
+# It runs on `hopper`, and also returns the pre-activation and the activation.
 dense_mlp = define(
     "dense_mlp(Tensor x, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
     f"{activations.SCHEMA}) -> (Tensor, Tensor, Tensor)",

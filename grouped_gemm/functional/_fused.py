@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import dispatch
+from grouped_gemm._checks import cast
 from grouped_gemm._library import define, needs_gradient
 from grouped_gemm.dispatch import Problem, fused, hopper, routing
 from grouped_gemm.dispatch.hopper import Gather
@@ -84,7 +85,7 @@ def fused_mlp(
     dtype: torch.dtype,
 ) -> Tensor:
     """`inputs` are x, up, down and the two biases."""
-    tensors = [None if t is None else t.to(dtype) for t in inputs]
+    tensors = cast(dtype, *inputs)
     tensors.append(None if weights is None else weights.float())
     options = activations.fields(activation)
     return forward(needs_gradient(*tensors), *tensors, sizes, slots, rows, *options)[0]
@@ -98,7 +99,7 @@ class _Steps:
         self.sizes = layer.sizes
         if layer.rows is None:
             self.sizes = dispatch.sizes.prepare(layer.sizes, layer.x)
-        self.activation = fused.encode(*layer.activation._parts())
+        self.activation = activations.encode(layer.activation)
         experts, up_width, _ = layer.up.shape
         self.gathering = fused.gathering(
             layer.row_count // experts, up_width, layer.down.shape[2], layer.up.stride(2) == 1
@@ -146,7 +147,7 @@ def _forward(keep: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     )
     fused.activate(
         *steps.sorted(layer.x, steps.gathering.up),
-        layer.up,
+        layer.up.mT,
         layer.up_bias,
         steps.sizes,
         steps.activation,

@@ -73,17 +73,15 @@ def gmm(
     elif accumulate:
         raise ValueError("accumulate is True, but out is None; expected a tensor to add to")
 
-    a, bias = a.to(dtype), None if bias is None else bias.to(dtype)
+    a, b, bias = check.cast(dtype, a, b, bias)
     named = function if isinstance(function, Activation) and result_dtype == dtype else None
     if not isinstance(b, Tensor):
         result = quantized_product(a, b, batch_sizes, bias, named, backend, result_dtype)
     elif named is None:
-        result = product(
-            a, b.to(dtype), batch_sizes, bias, bool(trans_a), backend, result_dtype, None
-        )
+        result = product(a, b, batch_sizes, bias, bool(trans_a), backend, result_dtype, None)
     else:
         options = backend, needs_gradient(a, b, bias), *activations.fields(named)
-        result = activated_product(a, b.to(dtype), batch_sizes, bias, *options)[0]
+        result = activated_product(a, b, batch_sizes, bias, *options)[0]
     if function is not None and named is None:
         result = dispatch.sizes.zero_unused(function(result).to(result_dtype), batch_sizes)
     if out is None:

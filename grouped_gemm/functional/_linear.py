@@ -55,8 +55,7 @@ def linear(
     elif multiply_residual:
         raise ValueError("multiply_residual is True, but residual is None; expected a tensor")
 
-    x, weight = x.to(dtype), weight.to(dtype) if isinstance(weight, Tensor) else weight
-    bias = None if bias is None else bias.to(dtype)
+    x, weight, bias = check.cast(dtype, x, weight, bias)
     if isinstance(function, Activation) and (bias is None or bias.dim() == 1):
         y = _product(x, weight, bias, function, backend)
     else:
@@ -76,7 +75,7 @@ def _product(
     backend: str | None,
 ) -> Tensor:
     count = math.prod(x.shape[:-1])
-    rows = x.reshape(count, x.shape[-1])
+    rows = x if x.dim() == 2 else x.reshape(count, x.shape[-1])
     whole = None
     if bias is not None and bias.dim() > 1:
         bias = whole = bias.reshape(count, weight.shape[0])
@@ -94,4 +93,4 @@ def _product(
         else:
             y = quantized_product(rows, weight, None, bias, activation, backend)
         y = y if whole is None else y + whole
-    return y.view(*x.shape[:-1], y.shape[-1])
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])

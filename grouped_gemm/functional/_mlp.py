@@ -81,8 +81,9 @@ def _dense(
         and fuses(x, up, down, rows, activation, dtype, None)
         and dense.prefers_hopper(rows, down.shape[1], down.shape[0])
     ):
-        tensors = [None if t is None else t.to(dtype) for t in (x.reshape(rows, -1), *parameters)]
-        return dense_mlp(*tensors, *activations.fields(activation))[0].view(*x.shape[:-1], -1)
+        flat = x if x.dim() == 2 else x.reshape(rows, -1)
+        y = dense_mlp(*check.cast(dtype, flat, *parameters), *activations.fields(activation))[0]
+        return y if x.dim() == 2 else y.view(*x.shape[:-1], -1)
     return _composed(partial(linear, backend=backend), x, *parameters, activation)
 
 

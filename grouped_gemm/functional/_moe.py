@@ -69,7 +69,7 @@ def moe(
             backend=backend,
         )
     else:  # a quantised product without autograd takes the tokens as they are
-        bias = None if up_bias is None else up_bias.to(dtype)
+        (bias,) = check.cast(dtype, up_bias)
         y = quantized_product(flat, up, sizes, bias, function, backend, slots=slots, rows=rows)
         y = gmm(y, down, sizes, trans_b=True, bias=down_bias, backend=backend)
     return combine(y, rows, weights, count, True, backend).view(x.shape)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm._library import define, needs_gradient
-from grouped_gemm.dispatch import fused, quantized, routing
+from grouped_gemm.dispatch import quantized, routing
 from grouped_gemm.dispatch.hopper import Gather
 from grouped_gemm.dispatch.packed import Packed
 from grouped_gemm.functional import _activated as activated
@@ -74,7 +74,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     name = quantized.choose(x, call.row_count, weight, call.sizes, call.backend)
     code = None
     if activation is not None and quantized.fuses(name, weight, activation._parts()[1]):
-        code = fused.encode(*activation._parts())
+        code = activations.encode(activation)
     gather = None
     if call.slots is not None and call.rows is not None:
         if quantized.gathers(name, call.row_count, weight, code is not None):
