@@ -9,7 +9,7 @@ STAMP := build/installed-$(firstword $(shell \
 	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \
 	$(if $(VIRTUAL_ENV),$$(date -r "$(ENV)/pyvenv.cfg")) | cksum))
 
-.PHONY: bench test lint install clean
+.PHONY: bench test stress lint install clean
 
 bench: install
 	$(PYTHON) examples/train.py
@@ -17,6 +17,9 @@ bench: install
 
 test: install
 	$(PYTHON) -m pytest $(ARGS)
+
+stress: install
+	$(PYTHON) -m pytest tests/stress/*_stress.py $(ARGS)
 
 lint: install
 	$(PYTHON) -m pip install --quiet -r .ci/lint.txt

@@ -1,0 +1,189 @@
+"""The GPU back ends beside other work, at scale, out of memory, and over many calls."""
+
+import gc
+import math
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from grouped_gemm import gmm, moe, quantize
+from layer_support import weights
+from support import BF16, assert_same, targets, with_gradients
+
+KERNELS = [(name, "cuda", BF16) for name in ("hopper", "cutlass")]
+each_kernel = targets(*KERNELS)
+each_backend = targets(*KERNELS, ("blaslt", "cuda", BF16))
+each_weight = pytest.mark.parametrize("format", [None, "int4"])
+
+
+def make_step(target, format=None, tokens=2048, experts=16, width=512):
+    """A layer's forward and backward pass."""
+    up, down = weights(target, experts=(experts,), hidden=width, intermediate=width)[:2]
+    frozen = [] if format is None else [quantize(w, format, 128) for w in (up, down)]
+    ids = torch.randint(experts, (tokens, 4), device="cuda")
+    inputs = [
+        target.randn(tokens, width),
+        torch.rand(tokens, 4, device="cuda"),
+        *[up, down] * (not frozen),
+    ]
+
+    def layer(x, *rest):
+        return moe(x, ids, *rest, *frozen, backend=target.backend)
+
+    return lambda: with_gradients(layer, inputs, inputs[0])[0]
+
+
+def differences(step, expected, repeats):
+    """Counted on the GPU, so that the host runs ahead."""
+    return sum(
+        (x != y).sum() for _ in range(repeats) for x, y in zip(step(), expected, strict=True)
+    )
+
+
+@each_kernel
+@each_weight
+def test_a_thousand_repeats_give_the_same_bits_beside_another_stream(target, format):
+    step, rival, stream = make_step(target, format), target.randn(4096, 4096), torch.cuda.Stream()
+    expected = step()
+    torch.cuda.synchronize()
+
+    def contested():
+        with torch.cuda.stream(stream):
+            for _ in range(4):
+                rival @ rival
+        return step()
+
+    assert differences(contested, expected, 1000) == 0
+
+
+@each_backend
+def test_several_threads_and_streams_at_once(target):
+    steps = [make_step(target, tokens=300 * n, experts=6 * n) for n in range(1, 5)]
+    expected = [step() for step in steps]
+    torch.cuda.synchronize()
+
+    def work(step, right):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return differences(step, right, 25).item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, steps, expected)) == [0] * 4
+
+
+HOLDER = """
+extern "C" __global__ void hold(int* sink) {
+  __shared__ volatile int room[12000];
+  room[threadIdx.x] = 0;
+  for (long long start = clock64(); clock64() - start < 2000000000;) __nanosleep(1000);
+  *sink = room[0];
+}
+"""
+
+
+@each_kernel
+@each_weight
+@pytest.mark.skipif(not hasattr(torch.cuda, "_compile_kernel"), reason="needs torch's NVRTC")
+def test_the_kernels_finish_while_another_holds_some_sms(target, format):
+    step, stream = make_step(target, format), torch.cuda.Stream()
+    hold, sink = torch.cuda._compile_kernel(HOLDER, "hold"), torch.zeros(1, device="cuda").int()
+    expected = step()
+    differences(step, expected, 1).item()  # loading a kernel would wait for the holder
+    with torch.cuda.stream(stream):
+        hold(grid=(24, 1, 1), block=(1024, 1, 1), args=[sink])
+    time.sleep(0.05)
+    assert differences(step, expected, 1).item() == 0
+    assert not stream.query()
+    stream.synchronize()
+
+
+def cost(step):
+    """Seconds, and bytes at the peak."""
+    step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    for _ in range(3):
+        step()
+    torch.cuda.synchronize()
+    return (
+        time.perf_counter() - began,
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated(),
+    )
+
+
+@each_kernel
+@each_weight
+@pytest.mark.parametrize(
+    ("usual", "large", "growth"),
+    [
+        ({"tokens": 8192, "width": 2048}, {"tokens": 81_920, "width": 2048}, 10),
+        (
+            {"tokens": 8192, "experts": 8192, "width": 128},
+            {"tokens": 65_536, "experts": 65_536, "width": 128},
+            8,
+        ),
+    ],
+)
+def test_time_and_memory_grow_no_faster_than_the_work(target, format, usual, large, growth):
+    (seconds, memory), (more_seconds, more_memory) = (
+        cost(make_step(target, format, **s)) for s in (usual, large)
+    )
+    assert more_seconds <= 1.3 * growth * seconds  # the longer run meets the power limit
+    assert more_memory <= 1.05 * growth * memory
+
+
+@pytest.mark.parametrize(("rows", "experts"), [(8, 65_537), (2**30 + 1, 1)])
+def test_past_a_limit_the_refusal_is_quick(rows, experts):
+    one, began = torch.ones(1), time.perf_counter()
+    with pytest.raises(ValueError, match="expected at most"):
+        gmm(one.expand(rows, 8), one.expand(experts, 8, 8), one.int().expand(experts))
+    assert time.perf_counter() - began < 0.1
+
+
+@each_backend
+def test_the_call_after_running_out_of_memory_works(target):
+    step, one = make_step(target), target.randn(1, 1, 8)
+    expected = step()
+    with pytest.raises(torch.OutOfMemoryError):
+        gmm(
+            one[0].expand(2**22, 8),
+            one.expand(1, 2**22, 8),
+            torch.tensor([5]),
+            trans_b=True,
+            backend=target.backend,
+        )
+    assert_same(step(), expected)
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@each_backend
+def test_ten_thousand_changing_shapes_leak_nothing(target):
+    draw, pool = random.Random(0), target.randn(2**22)
+
+    def calls(count):
+        for _ in range(count):
+            sizes, k, n = (
+                [draw.randint(0, 500) for _ in range(4)],
+                8 * draw.randint(1, 64),
+                8 * draw.randint(1, 64),
+            )
+            a, b = (pool[: math.prod(s)].view(s) for s in [(sum(sizes), k), (4, k, n)])
+            gmm(a, b, torch.tensor(sizes), backend=target.backend)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return resident_bytes(), torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
+
+    before = calls(10_000 if target.backend == "blaslt" else 500)  # fills the bounded caches
+    growth = [after - first for after, first in zip(calls(10_000), before, strict=True)]
+    assert growth[0] < 2**24
+    assert growth[1] == 0
+    assert growth[2] < 2**24

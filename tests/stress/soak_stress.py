@@ -1,0 +1,229 @@
+"""Seeded random problems over ops, back ends, types, strides, offsets and sizes."""
+
+import os
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from arena import Arena
+from grouped_gemm import gmm, linear, mlp, moe, quantize
+from layer_support import ACTIVATIONS
+from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags
+
+PROBLEMS, PARTS = int(os.environ.get("STRESS_PROBLEMS", "20000")), 20
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {BF16: 0.04, FP16: 0.005, FP32: 1e-4, FP64: 1e-6}
+# A rounding next to a kink changes a derivative by more than any tolerance.
+SMOOTH = [ACTIVATIONS[i] for i in (1, 2, 3, 4, 5, 6, 8, 10, 11)]
+
+
+class Draw(random.Random):
+    """One problem's choices. Its inputs go into the arena."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        gpu = DEVICE == "cuda"
+        self.backend = self.choice([None, "torch"] + ["blaslt", *KERNELS_HERE * 2] * gpu)
+        self.dtype = self.choice([BF16, FP16] + [FP32, FP64] * (self.backend not in KERNELS_HERE))
+        self.lean = self.backend == "grouped_mm"  # which has no bias and no other type
+        self.dtype = BF16 if self.lean else self.dtype
+        self.odd, self.arena = self.random() < 0.4, None
+
+    def length(self):
+        if self.random() < 0.03:
+            return 0
+        return self.randint(1, 200) if self.odd else 8 * self.choice([1, 4, 8, 9, 16, 26, 33, 48])
+
+    def sizes(self):
+        """The sizes, and each row's expert as a one-hot matrix whose unused rows are zero."""
+        most = self.choice([3, 40, 420])
+        values = [
+            self.choice([0, *[self.randint(0, most)] * 3])
+            for _ in range(self.randint(1, 40 if most == 3 else 5))
+        ]
+        owners = torch.eye(len(values)).repeat_interleave(torch.tensor(values), 0)
+        owners = F.pad(owners, (0, 0, 0, self.choice([0, 0, 1, 70])))
+        sizes = torch.tensor(values, dtype=self.choice([torch.int32, torch.int64]))
+        if self.backend in KERNELS_HERE and self.random() < 0.7:
+            sizes = self.place(sizes)
+        return sizes, owners.to(DEVICE, FP64, non_blocking=True)
+
+    def place(self, values):
+        order, strides, step = list(range(values.dim())), [0] * values.dim(), 1
+        if self.random() < 0.3:
+            self.shuffle(order)
+        for dim in reversed(order):
+            strides[dim] = step
+            step = step * max(values.shape[dim], 1) + self.choice([0, 0, 0, 8, self.odd * 3])
+        tensor = self.arena.take(values.shape, strides, values.dtype, self.choice([0, 8, self.odd]))
+        return tensor.copy_(values, non_blocking=True)
+
+    def randn(self, *shape, scale=1):
+        return self.place(torch.empty(shape, device=DEVICE, dtype=self.dtype).normal_(0, scale))
+
+    def bias(self, *shape):
+        return None if self.lean or self.random() < 0.5 else self.randn(*shape)
+
+    def weight(self, *shape):
+        weight = self.randn(*shape, scale=max(shape[-1], 1) ** -0.5)
+        if self.backend in ("blaslt", "grouped_mm") or self.random() < 0.7:
+            return weight
+        options = self.choice(["int4", "int8"]), self.choice([None, 32, 64, 128])
+        packed = quantize(weight, *options, symmetric=self.random() < 0.5)
+        for name, buffer in packed.named_buffers():
+            setattr(
+                packed,
+                name,
+                self.arena.take(buffer.shape, buffer.stride(), buffer.dtype).copy_(buffer),
+            )
+        return packed
+
+
+def each_expert(x, weight, bias):
+    """[M, K] or [E, M, K] -> [E, M, N]."""
+    return x @ weight.mT + (0 if bias is None else bias.unsqueeze(-2))
+
+
+def mix(outputs, shares):
+    return (outputs * shares.T.unsqueeze(-1)).sum(0)
+
+
+def draw_gmm(draw):
+    (sizes, owners), mode, k, n = draw.sizes(), draw.choice(MODES), draw.length(), draw.length()
+    a, ours = (
+        draw.randn(len(owners), k),
+        partial(gmm, batch_sizes=sizes, backend=draw.backend, **flags(mode)),
+    )
+    if mode == "trans_a":
+        return ours, lambda a, b: (owners.T.unsqueeze(1) * a.T) @ b, [a, draw.randn(len(a), n)]
+    name, meaning, ratio = draw.choice([(None, lambda x: x, 1)] * 6 + SMOOTH)
+    shape = len(sizes), ratio * n, k
+    b = draw.weight(*shape) if mode == "trans_b" else draw.randn(*shape, scale=max(k, 1) ** -0.5).mT
+    return (
+        lambda a, b, bias: ours(a, b, bias=bias, activation=name),
+        lambda a, b, bias: mix(
+            meaning(each_expert(a, b if mode == "trans_b" else b.mT, bias)), owners
+        ),
+        [a, b, draw.bias(*shape[:2])],
+    )
+
+
+def draw_linear(draw):
+    rows, k, n, (name, meaning, ratio) = (
+        draw.length(),
+        draw.length(),
+        draw.length(),
+        draw.choice(SMOOTH),
+    )
+    return (
+        lambda x, w, bias, r: linear(x, w, bias, activation=name, residual=r, backend=draw.backend),
+        lambda x, w, bias, r: meaning(F.linear(x, w, bias)) + r,
+        [draw.randn(rows, k), draw.weight(ratio * n, k), draw.bias(ratio * n), draw.randn(rows, n)],
+    )
+
+
+def draw_layer(draw):
+    (sizes, owners), h, i = draw.sizes(), draw.length(), draw.length()
+    (name, meaning, ratio), (rows, e), routed = (
+        draw.choice(SMOOTH),
+        owners.shape,
+        draw.random() < 0.6,
+    )
+    rows = min(rows, 300) if routed else rows
+    ids = draw.place(torch.randint(-1, e + 1, (rows, draw.randint(1, 4)), device=DEVICE))
+
+    def ours(x, w, up, down, up_bias, down_bias):
+        options = {
+            "up_bias": up_bias,
+            "down_bias": down_bias,
+            "activation": name,
+            "backend": draw.backend,
+        }
+        return (
+            moe(x, ids, w, up, down, **options)
+            if routed
+            else mlp(x, up, down, sizes, row_weights=w, **options)
+        )
+
+    def reference(x, w, up, down, up_bias, down_bias):
+        hits = ids.unsqueeze(-1) == torch.arange(e, device=DEVICE)
+        shares = (hits * w.unsqueeze(-1)).sum(1) if routed else owners * w.unsqueeze(1)
+        return mix(each_expert(meaning(each_expert(x, up, up_bias)), down, down_bias), shares)
+
+    inputs = [draw.randn(rows, h), draw.randn(*ids.shape[: 1 + routed])]
+    inputs += [
+        draw.weight(e, ratio * i, h),
+        draw.weight(e, h, i),
+        draw.bias(e, ratio * i),
+        draw.bias(e, h),
+    ]
+    return ours, reference, inputs
+
+
+def results(function, inputs, trained, grad):
+    out = function(*inputs)
+    leaves = [inputs[i] for i in trained]
+    return [
+        out,
+        *(torch.autograd.grad(out, leaves, grad, materialize_grads=True) if leaves else ()),
+    ]
+
+
+def run_problem(seed, arena):
+    """Whether the results are right, the inputs unchanged and the guards whole, on the device."""
+    arena.reset()
+    draw = Draw(seed)
+    draw.arena = arena
+    ours, reference, inputs = draw.choice(
+        [draw_gmm, draw_gmm, draw_linear, draw_layer, draw_layer]
+    )(draw)
+    inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
+    wide = [
+        x
+        if x is None
+        else x.double().clone()
+        if torch.is_tensor(x)
+        else x.dequantize(draw.dtype).double()
+        for x in inputs
+    ]
+    share = draw.choice([0, 0.5, 1, 1])
+    trained = [i for i, x in enumerate(inputs) if torch.is_tensor(x) and draw.random() < share]
+    for i in trained:
+        inputs[i].requires_grad_(), wide[i].requires_grad_()
+    exact = reference(*wide)
+    grad = draw.randn(*exact.shape)
+    expected = results(lambda *_: exact, wide, trained, grad.double())
+
+    before = arena.memory[: arena.used].clone()
+    with arena.serving_allocations():
+        actual = results(ours, inputs, trained, grad)
+    assert [x.shape for x in actual] == [x.shape for x in expected], seed
+    right = torch.ones((), dtype=torch.bool, device=DEVICE)
+    for x, y in zip(actual, expected, strict=True):
+        # A few values may all be small by chance, and their errors are not.
+        scale = y.detach().norm() + min(y.numel(), 16) ** 0.5 * 4
+        right &= (x.detach() - y.detach()).norm() <= TOLERANCES[draw.dtype] * scale
+    return torch.stack([right, (arena.memory[: len(before)] == before).all(), arena.guards_hold()])
+
+
+@pytest.mark.filterwarnings("ignore:grouped_gemm is using the per-expert loop")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_soak(part):
+    torch.use_deterministic_algorithms(False)
+    arena, seeds = Arena(DEVICE), range(part, PROBLEMS, PARTS)
+    verdicts = torch.stack([run_problem(seed, arena) for seed in seeds]).cpu()
+    faults = ("wrong result", "changed input", "broken guard")
+    assert [(seeds[i], faults[j]) for i, j in (~verdicts).nonzero().tolist()] == []
+
+
+def test_the_arena_notices_a_stray_write():
+    arena = Arena(DEVICE, 2**16)
+    with arena.serving_allocations():
+        x = arena.memory.new_empty(5, dtype=FP32).zero_()
+    assert arena.guards_hold()
+    x.as_strided((6,), (1,))[5] = 0
+    assert not arena.guards_hold()
