@@ -35,18 +35,21 @@ def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
 
 def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) -> None:
     """`expected` has each dimension's letter, and its size unless that is free."""
-    if value.dim() == len(expected):
-        for actual, (letter, size) in zip(value.shape, expected, strict=True):
+    actual = value.shape
+    if len(actual) == len(expected):
+        for dim, (letter, size) in enumerate(expected):
             if size is None:
                 limit = MAX_EXPERTS if letter == "E" else MAX_DIMENSION
-                if actual > limit:
-                    raise ValueError(f"{name} has {letter} = {actual}; expected at most {limit}")
-            elif actual != size:
+                if actual[dim] > limit:
+                    raise ValueError(
+                        f"{name} has {letter} = {actual[dim]}; expected at most {limit}"
+                    )
+            elif actual[dim] != size:
                 break
         else:
             return
     wanted = ", ".join(letter if size is None else f"{letter}={size}" for letter, size in expected)
-    raise ValueError(f"{name} has shape {list(value.shape)}; expected [{wanted}]")
+    raise ValueError(f"{name} has shape {list(actual)}; expected [{wanted}]")
 
 
 def device(name: str, value: Shaped, expected: torch.device) -> None:
@@ -71,13 +74,14 @@ def operands(first: Tensor, named: dict[str, Any], autocast: bool = True) -> tor
     for name, value in named.items():
         if value is None and name.endswith(("bias", "residual")):
             continue
-        if name in _WEIGHTS and hasattr(value, "_packed"):
+        if not isinstance(value, Tensor) and name in _WEIGHTS and hasattr(value, "_packed"):
             device(name, value, first.device)
             continue
         tensor(name, value, FLOATS)
         if dtype is None:
             low = _autocast_dtype(first) if autocast else None
-        device(name, value, first.device)
+        else:
+            device(name, value, first.device)
         cast = low if low is not None and value.dtype != torch.float64 else value.dtype
         if dtype is not None and cast != dtype:
             raise TypeError(f"{name} is {value.dtype}; expected {dtype}, like the first input")
@@ -113,7 +117,7 @@ def detached(named: Mapping[str, object], feature: str) -> None:
 
 
 def _autocast_dtype(value: Tensor) -> torch.dtype | None:
-    kind = value.device.type
+    kind = "cuda" if value.is_cuda else value.device.type  # which is slow
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

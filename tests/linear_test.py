@@ -61,7 +61,8 @@ def test_gmm_with_an_activation(target, activation, meaning, _):
         return F.pad(y[: sum(SIZES)], (0, 0, 0, 3))
 
     a, b = operands(target, "trans_b", SIZES, 72, 80, unused=3)
-    inputs = [a, b / 8, *target.biases(len(SIZES), 80)]
+    # The cosine of a large product is small, and its error is not.
+    inputs = [a, b / (32 if activation is torch.cos else 8), *target.biases(len(SIZES), 80)]
     assert_matches_with_and_without_gradients(ours, reference, inputs)
 
 

@@ -329,5 +329,7 @@ def test_a_plan_fits_its_gpu(host_code, groups, rows, n, k, bits, gpu):
 def test_k_is_split_only_to_fill_the_gpu(host_code):
     assert plan(host_code, 1, 1, 4096, 4096)[:2] == (8, 4)
     assert plan(host_code, 1, 1, 4096, 128)[:2] == (8, 1)
-    assert plan(host_code, 1, 1, 128_000, 4096)[:2] == (8, 1)
+    assert plan(host_code, 1, 1, 64_000, 4096)[:2] == (8, 1)  # one wave
+    assert plan(host_code, 1, 1, 80_000, 4096)[:2] == (8, 2)  # and a little more
+    assert plan(host_code, 1, 1, 640_000, 4096)[:2] == (8, 1)
     assert plan(host_code, 64, 65_536, 2048, 2048)[:2] == (64, 1)

@@ -23,7 +23,7 @@ def schedule(library, ragged_depth, sizes, rows, features, shared, skip=False, f
 
 
 size = st.one_of(st.just(0), st.integers(0, 200), st.integers(0, 4000))
-problems = (st.lists(size, max_size=12), size, st.integers(1, 800), st.integers(1, 3))
+problems = (st.lists(size, max_size=32), size, st.integers(1, 800), st.integers(1, 3))
 
 
 def all_tiles(library, clusters, *problem):
@@ -70,9 +70,18 @@ def test_rows_are_shared_evenly_among_the_fewest_tiles(host_code):
     assert [tile.width for tile in tiles] == [160, 128, 96, 160, 128, 128]
 
 
+@given(st.integers(1, 4000))
+def test_a_tile_knows_its_place_in_its_group(host_code, rows):
+    tiles = schedule(host_code, False, [rows], rows, 8, 8)
+    places = [host_code.column_tile(t.size, t.column, t.width) for t in tiles]
+    assert places == list(range(-(-rows // 192)))
+
+
 @pytest.mark.parametrize("ragged_depth", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [[5, -1, 2], [0, 0, 0, 0, 11], [4, 4, 0, 3], [2**32 + 1], [2**63 - 1] * 2 + [3]]
+    "sizes",
+    [[5, -1, 2], [0, 0, 0, 0, 11], [4, 4, 0, 3], [2**32 + 1], [2**63 - 1] * 2 + [3], [2**31] * 2],
 )
-def test_bad_sizes_trap(host_code, ragged_depth, sizes):
-    assert schedule(host_code, ragged_depth, sizes, 10, 8, 8) is None
+@pytest.mark.parametrize("around", [0, 6, 23])
+def test_bad_sizes_trap(host_code, ragged_depth, sizes, around):
+    assert schedule(host_code, ragged_depth, [0] * around + sizes + [0] * around, 10, 8, 8) is None

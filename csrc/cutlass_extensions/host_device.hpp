@@ -9,7 +9,12 @@
 
 namespace grouped_gemm {
 
-GG_HOST_DEVICE constexpr int divide_up(int x, int y) { return (x + y - 1) / y; }
-GG_HOST_DEVICE constexpr int lesser(int x, int y) { return x < y ? x : y; }
+// Unsigned, so that a power of two makes a shift.
+GG_HOST_DEVICE constexpr int divide_up(unsigned x, unsigned y) { return (x + y - 1) / y; }
+
+template <class T>
+GG_HOST_DEVICE constexpr T lesser(T x, T y) {
+  return x < y ? x : y;
+}
 
 }  // namespace grouped_gemm

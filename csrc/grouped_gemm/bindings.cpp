@@ -31,6 +31,7 @@ void bind_hopper(py::module_ module) {
   expose(module, "gmm", hopper::Products<dtype>::gmm);
   expose(module, "activate", hopper::Products<dtype>::activate);
   expose(module, "differentiate", hopper::Products<dtype>::differentiate);
+  expose(module, "differentiate_dense", hopper::Products<dtype>::differentiate_dense);
   expose(module, "quantized", hopper::Quantized<dtype>::gmm);
 }
 

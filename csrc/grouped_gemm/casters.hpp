@@ -6,24 +6,27 @@
 
 #include <optional>
 #include <tuple>
-#include <vector>
 
 #include "grouped_gemm/blaslt.hpp"
 #include "grouped_gemm/hopper.hpp"
 
 namespace grouped_gemm {
 
-// (address, type, shape, strides), or None.
-using Tensor = std::tuple<uintptr_t, int, std::vector<int64_t>, std::vector<int64_t>>;
-
-inline Stack to_stack(const std::optional<Tensor>& tensor) {
-  if (!tensor) return {};
-  const auto& [address, dtype, shape, strides] = *tensor;
-  auto from_end = [](const std::vector<int64_t>& values, size_t i, int64_t missing) {
-    return i < values.size() ? values[values.size() - 1 - i] : missing;
+// (address, type, shape, strides), or None. pybind11's own casts would allocate for each.
+inline Stack to_stack(const pybind11::handle& tensor) {
+  if (tensor.is_none()) return {};
+  auto item = [](pybind11::handle tuple, Py_ssize_t i) {
+    PyObject* found = PyTuple_GetItem(tuple.ptr(), i);
+    if (!found) throw pybind11::error_already_set();
+    return pybind11::handle(found);
   };
-  return {reinterpret_cast<void*>(address),
-          static_cast<DType>(dtype),
+  const pybind11::handle shape = item(tensor, 2), strides = item(tensor, 3);
+  auto from_end = [&](pybind11::handle values, int i, int64_t missing) {
+    const Py_ssize_t count = PyTuple_Size(values.ptr());
+    return i < count ? item(values, count - 1 - i).cast<int64_t>() : missing;
+  };
+  return {reinterpret_cast<void*>(item(tensor, 0).cast<uintptr_t>()),
+          static_cast<DType>(item(tensor, 1).cast<int>()),
           from_end(shape, 2, 1),
           from_end(shape, 1, 1),
           from_end(shape, 0, 1),

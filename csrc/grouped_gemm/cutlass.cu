@@ -24,7 +24,7 @@ __global__ void fill_arguments(const Problem problem, const ProblemList list, co
     const int i = (problem.trans_a ? place.rank : group) * list.bands + band;
     const int column = band * list.band_columns;
     to.shapes[i][0] = rows;
-    to.shapes[i][1] = lesser(list.band_columns, out.columns - column);
+    to.shapes[i][1] = lesser<int>(list.band_columns, out.columns - column);
     to.shapes[i][2] = depth;
     to.a[i] = a.data;
     to.lda[i] = line_stride(a, !problem.trans_a);

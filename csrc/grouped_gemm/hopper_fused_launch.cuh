@@ -3,11 +3,12 @@
 
 #include "cutlass_extensions/epilogue/activate.cuh"
 #include "cutlass_extensions/epilogue/differentiate.cuh"
+#include "cutlass_extensions/epilogue/differentiate_dense.cuh"
 #include "grouped_gemm/hopper_launch.cuh"
 
 namespace grouped_gemm::hopper {
 
-template <class Element, class Visitor>
+template <class Element, class Visitor, bool MayGather = true>
 void launch_visitor(const Problem& problem, const Gather& gather,
                     const typename Visitor::Params& params, const SlabMap& slabs, int features) {
   auto run = [&](auto config) {
@@ -15,11 +16,12 @@ void launch_visitor(const Problem& problem, const Gather& gather,
     launch<Config, RowStore<Config, Visitor>>(problem, gather, params, slabs, features);
   };
   auto with_product = [&](auto product) {
-    if (gather.slots.data) {
-      run(KernelConfig<Element, Element, decltype(product)::value, Operand::kColumns>{});
-    } else {
-      run(KernelConfig<Element, Element, decltype(product)::value>{});
+    constexpr Product kProduct = decltype(product)::value;
+    if constexpr (MayGather) {
+      if (gather.slots.data)
+        return run(KernelConfig<Element, Element, kProduct, Operand::kColumns>{});
     }
+    run(KernelConfig<Element, Element, kProduct>{});
   };
   if (problem.b.column_stride == 1) {
     with_product(std::integral_constant<Product, Product::kWeightsKN>{});
@@ -72,6 +74,17 @@ void Products<dtype>::differentiate(const Problem& problem, const Gather& gather
        static_cast<const float*>(row_weights.data), static_cast<float*>(problem.out.data),
        pre.rows},
       SlabMap::plain(), width);
+}
+
+template <DType dtype>
+void Products<dtype>::differentiate_dense(const Problem& problem, const Gather& gather,
+                                          const Activation& activation, const Stack& pre,
+                                          const Stack& grad_pre) {
+  launch_visitor<ElementOf<dtype>, DifferentiateDense<ElementOf<dtype>>, false>(
+      problem, gather,
+      {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
+       rows_of(grad_pre, pre.columns), static_cast<float*>(problem.out.data)},
+      SlabMap::plain(), pre.columns);
 }
 
 }  // namespace grouped_gemm::hopper

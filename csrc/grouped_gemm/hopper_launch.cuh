@@ -47,7 +47,8 @@ void launch_with(const Problem& problem, const Gather& gather,
                   groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
-  int* counter = static_cast<int*>(problem.scratch);
+  const bool few = tiling.most_tiles() <= count_sms(problem.device);  // two for each cluster
+  int* counter = few ? nullptr : static_cast<int*>(problem.scratch);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
     loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));
@@ -58,8 +59,10 @@ void launch_with(const Problem& problem, const Gather& gather,
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
 
-  check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
-        "zeroing the tile counter");
+  if (counter) {
+    check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
+          "zeroing the tile counter");
+  }
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 

@@ -34,7 +34,7 @@ void launch_packed(const Problem& problem, const Gather& gather, const Quantized
                                                           features);
 }
 
-template <class Element, int Bits>
+template <class Element, int Bits, bool Symmetric = false>
 void launch_quantized(const Problem& problem, const Gather& gather,
                       const QuantizedProduct& product) {
   constexpr Product kProduct = Product::kWeightsNK;
@@ -52,13 +52,13 @@ void launch_quantized(const Problem& problem, const Gather& gather,
         problem, gather, product.weights, a.params, a.params.slabs, a.features);
   };
   if (product.activation && gather.slots.data) {
-    activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, Bits>{});
+    activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, Bits, Symmetric>{});
   } else if (product.activation) {
-    activated(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits>{});
+    activated(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
   } else if (problem.out.dtype == DType::kFloat32) {
-    plain(KernelConfig<Element, float, kProduct, Operand::kNone, Bits>{});
+    plain(KernelConfig<Element, float, kProduct, Operand::kNone, Bits, Symmetric>{});
   } else {
-    plain(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits>{});
+    plain(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
   }
 }
 
@@ -66,8 +66,10 @@ template <DType dtype>
 void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
                            const QuantizedProduct& product) {
   using Element = ElementOf<dtype>;
-  const auto run =
-      product.weights.bits == 4 ? launch_quantized<Element, 4> : launch_quantized<Element, 8>;
+  const auto run = product.weights.bits == 4 ? launch_quantized<Element, 4>
+                   : product.weights.zeros
+                       ? launch_quantized<Element, 8>
+                       : launch_quantized<Element, 8, Unpacker<Element, 8>::kSplit>;
   run(problem, gather, product);
 }
 

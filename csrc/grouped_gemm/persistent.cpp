@@ -42,6 +42,7 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
                        const Problem& problem) {
   if (most_tiles > 1 << 30) throw std::invalid_argument("the product has over 2^30 tiles");
+  if (most_tiles == 0) return;
 
   cudaLaunchAttribute cluster;
   cluster.id = cudaLaunchAttributeClusterDimension;

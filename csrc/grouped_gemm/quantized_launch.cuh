@@ -15,7 +15,7 @@ inline constexpr int kMostWaves = 16;
 
 template <class Element, int Bits>
 auto kernel_for(const WarpPlan& plan) {
-  return plan.width <= WarpPlan::kNarrowTile
+  return plan.max_width() <= WarpPlan::kNarrowTile
              ? quantized_grouped_gemm<Element, Bits, WarpPlan::kNarrowTile>
              : quantized_grouped_gemm<Element, Bits, WarpPlan::kWidestTile>;
 }
@@ -31,8 +31,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
   check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                problem.device),
         "the shared-memory query");
-  WarpPlan plan = plan_warps(extents, weights.bits, gpu);
-  if (auto v = getenv("QW"); v && atoi(v)) plan = {atoi(v) / 10, atoi(v) % 10};
+  const WarpPlan plan = plan_warps(extents, weights.bits, gpu);
 
   const WarpParams<Element> params{
       weights,

@@ -46,12 +46,13 @@ __global__ void invert_and_count(const unsigned* keys, const int* slots, int cou
   }
 }
 
-// Few slots are sorted in one launch: each item compares itself with all of them.
-constexpr int kFewBits = 11, kFewSlots = 1 << kFewBits;
+// Few slots are sorted in one launch: a team of threads compares each item with all of them.
+constexpr int kFewBits = 11, kFewSlots = 1 << kFewBits, kTeam = 8;
 
 __global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int* rows,
                          int* sizes) {
   __shared__ uint4 vectors[kFewSlots / 4];
+  __shared__ int counts[kThreads];
   auto* keys = reinterpret_cast<unsigned*>(vectors);  // the expert, and then the slot
   const int used = divide_up(count, 4);
 #pragma unroll 4
@@ -63,16 +64,19 @@ __global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int
   __syncthreads();
 
   // A slot counts the keys below its own, and an expert those in its range.
-  const int slot = first_item(), expert = slot - count;
-  if (expert >= experts) return;
+  const int slot = first_item() / kTeam, member = threadIdx.x % kTeam, expert = slot - count;
   const unsigned low = expert < 0 ? 0 : expert << kFewBits,
                  span = expert < 0 ? keys[slot] : kFewSlots;
   int found = 0;
 #pragma unroll 4
-  for (int i = 0; i < used; ++i) {
+  for (int i = member; i < used; i += kTeam) {
     const uint4 v = vectors[i];
     found += (v.x - low < span) + (v.y - low < span) + (v.z - low < span) + (v.w - low < span);
   }
+  counts[threadIdx.x] = found;
+  __syncthreads();
+  if (member > 0 || expert >= experts) return;
+  for (int i = 1; i < kTeam; ++i) found += counts[threadIdx.x + i];
   if (expert >= 0) {
     sizes[expert] = found;
   } else {
@@ -109,8 +113,8 @@ void sort(const Queue& queue, const Stack& ids, const Stack& slots, const Stack&
   const GroupSizes values{ids.data, ids.dtype == DType::kInt64};
   auto ints = [](const Stack& x) { return static_cast<int*>(x.data); };
   if (count <= kFewSlots) {
-    return launch(sort_few, count + experts, queue, values, count, experts, ints(slots), ints(rows),
-                  ints(sizes));
+    return launch(sort_few, kTeam * (count + experts), queue, values, count, experts, ints(slots),
+                  ints(rows), ints(sizes));
   }
   auto array = [&](int i) {
     return scratch.at(0, 0, i * array_bytes(count) / size_of(scratch.dtype));

@@ -35,7 +35,9 @@ def choose(problem: Problem, backend: str | None) -> str:
         if reason := unfitness(backend, device, dtype) or BACKENDS[backend].refusal(problem):
             raise ValueError(f"backend {backend!r} cannot run this: {reason}")
         return backend
-    name = next(name for name in defaults(device, dtype) if not BACKENDS[name].refusal(problem))
+    for name in defaults(device, dtype):
+        if not BACKENDS[name].refusal(problem):
+            break
     if BACKENDS[name].READS_SIZES_ON_HOST and problem.sizes.is_cuda:
         warn_of_loop(name, device, dtype)
     return name

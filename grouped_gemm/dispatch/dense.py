@@ -31,9 +31,7 @@ def _has_vendor(device: torch.device, dtype: torch.dtype) -> bool:
     return choice.unfitness("cutlass", device, dtype) is None
 
 
-def prefers_hopper(rows: int, features: int, depth: int) -> bool:
-    return rows * features >= 2**23
-
-
-def fuses_bias_gradient(features: int, rows: int, depth: int) -> bool:
-    return depth <= 2048
+def prefers_hopper(rows: int, features: int, depth: int, gated: bool) -> bool:
+    """Our kernel saves the activation's pass, or a gate's two. It loses a share of one tile's time,
+    which grows with the depth, since the library fits its tiles to the shape."""
+    return rows * features * (1 + gated) >= 8192 * max(depth, 2048)

@@ -34,8 +34,10 @@ def choose(x: Tensor, rows: int, weight: Packed, sizes: Tensor | None, backend: 
 
 
 def prefers_hopper(rows: int, weight: Packed) -> bool:
-    """There one warpgroup unpacks at a time, which only a wide tile's MMAs can hide."""
-    return rows > 64 * len(weight.values)
+    """Its MMAs are faster, but it never splits K, and only one warpgroup unpacks at a time."""
+    experts = len(weight.values)
+    tiles = max(experts, -(-rows // 128)) * -(-weight.n // 256)
+    return rows > 24 * experts and tiles >= 32
 
 
 def fuses(name: str, weight: Packed, gate: str | None) -> bool:

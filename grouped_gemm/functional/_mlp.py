@@ -79,7 +79,7 @@ def _dense(
         and backend is None
         and needs_gradient(x, *parameters)
         and fuses(x, up, down, rows, activation, dtype, None)
-        and dense.prefers_hopper(rows, down.shape[1], down.shape[0])
+        and dense.prefers_hopper(rows, up.shape[0], up.shape[1], activation.gated)
     ):
         flat = x if x.dim() == 2 else x.reshape(rows, -1)
         y = dense_mlp(*check.cast(dtype, flat, *parameters), *activations.fields(activation))[0]

@@ -45,8 +45,9 @@ def _round(
     if symmetric:
         high = torch.maximum(high, -low)
         low = -high
+    count = groups.new_full((), steps)  # on a GPU, torch would multiply by a number's reciprocal
     # The kernels multiply in the activations' type, and a scale of bf16's precision suits both.
-    scales = _round_up(high / steps - low / steps, torch.bfloat16)
+    scales = _round_up(high / count - low / count, torch.bfloat16)
     scales = _round_up(scales, dtype) if dtype == torch.float16 else scales
     divisors = torch.where(scales > 0, scales, 1)
     zeros = torch.zeros_like(low) if symmetric else lowest - (low / divisors).round()

@@ -18,8 +18,8 @@ extern "C" void problem_list(int experts, int columns, int trans_a, int* result)
 extern "C" void warp_plan(int groups, int rows, int n, int k, int bits, int sms, int shared_bytes,
                           int* result) {
   const WarpPlan plan = plan_warps({groups, rows, n, k, false}, bits, {sms, shared_bytes});
-  result[0] = plan.width;
-  result[1] = plan.splits;
+  result[0] = plan.max_width();
+  result[1] = plan.splits();
   result[2] = plan.shared_bytes(bits);
 }
 

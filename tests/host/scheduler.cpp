@@ -14,7 +14,7 @@ namespace {
 struct Trap {};
 
 struct ThreadLanes {
-  static constexpr int kCount = 3;
+  static constexpr int kCount = 5;
   static inline thread_local int lane;
   static inline std::barrier<> barrier{kCount};
   static inline int64_t posted[kCount];
@@ -43,9 +43,6 @@ struct ThreadLanes {
     return std::accumulate(all.begin(), all.begin() + lane + 1, T{});
   }
 
-  static int sum(int value) { return broadcast(inclusive_sum(value), kCount - 1); }
-  static void prefetch(const void*, int) {}
-
   static void require(bool holds) {
     if (last(!holds) >= 0) throw Trap{};
   }
@@ -65,6 +62,11 @@ int walk(const Extents& extents, const GroupSizes& sizes, int first, int stride,
 }
 
 }  // namespace
+
+extern "C" int column_tile(int size, int column, int width) {
+  return Tiling<KernelConfig<short, short, Product::kWeightsNK>>::column_tile(
+      {0, 0, size, 0, column, width, 0, 0});
+}
 
 // Writes tiles first, first + stride, ... and returns their number; -1 where the kernel would trap.
 extern "C" int schedule(int ragged_depth, const int64_t* sizes, int groups, int rows, int features,

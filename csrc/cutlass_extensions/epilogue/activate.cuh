@@ -21,6 +21,8 @@ class Activate {
                       int end)
       : params_(params), activation_(activation), tile_(tile), end_(end) {}
 
+  __device__ static void prefetch(const Params&, const Tile&) {}
+
   __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) const {
     if (row >= end_) return;
     const Gate gate = activation_.gate;
@@ -32,7 +34,7 @@ class Activate {
     for (int slab = 0; slab < 2; ++slab) {
       columns[slab] = params_.slabs.feature(tile_, slab) + lane;
       inside[slab] = paired ? paired_column < params_.out.width : columns[slab] < params_.pre.width;
-      if (params_.pre.data && inside[slab]) params_.pre.at(row, columns[slab]) = pre[slab];
+      params_.pre.store_if(inside[slab], row, columns[slab], pre[slab]);
     }
 
     const float weight = params_.row_weights ? params_.row_weights[row] : 1;
@@ -41,13 +43,17 @@ class Activate {
     const Vector y = activate(x, up, weight);
     const Rows& out = params_.out;
     if (paired) {
-      if (inside[0]) out.at(row, paired_column) = y;
+      out.store_if(inside[0], row, paired_column, y);
     } else if (gate == Gate::kInterleaved) {
-      if (inside[0]) out.template at<uint2>(row, columns[0] / 2) = {y.words[0], y.words[1]};
-      if (inside[1]) out.template at<uint2>(row, columns[1] / 2) = {y.words[2], y.words[3]};
+      auto half = [&](int slab) {
+        return reinterpret_cast<uint2*>(out.at(row, columns[slab] / 2));
+      };
+      if (inside[0]) *half(0) = {y.words[0], y.words[1]};
+      if (inside[1]) *half(1) = {y.words[2], y.words[3]};
     } else {
-      if (inside[0]) out.at(row, columns[0]) = y;
-      if (inside[1]) out.at(row, columns[1]) = activate(up, up, weight);
+      const Vector second = activate(up, up, weight);
+      out.store_if(inside[0], row, columns[0], y);
+      out.store_if(inside[1], row, columns[1], second);
     }
   }
 

@@ -20,12 +20,15 @@ struct Activation {
   GG_HOST_DEVICE bool paired() const { return gate == Gate::kGateFirst || gate == Gate::kUpFirst; }
 
   // Calls f with this activation. Nearly every model has plain SwiGLU, so that gets a copy of f in
-  // which it is a constant, and which ignores the order of the halves.
+  // which it is a constant, and which ignores the order of the halves. Dense MLPs' GELU gets
+  // another.
   template <class F>
   GG_HOST_DEVICE void specialise(F f) const {
     if (function == Function::kSilu && paired() && alpha == 1 && limit == INFINITY &&
         up_offset == 0) {
       f(Activation{Function::kSilu, Gate::kGateFirst, 1, INFINITY, -0.f});
+    } else if (function == Function::kGeluTanh && gate == Gate::kNone) {
+      f(Activation{Function::kGeluTanh, Gate::kNone, 1, INFINITY, 0});
     } else {
       f(*this);
     }
@@ -65,18 +68,27 @@ struct Activation {
     for (int i = 0; i < N; ++i) f(i);
   }
 
-  GG_HOST_DEVICE static float sigmoid(float x) {
+  // __expf and __fdividef spend as many instructions again on denormals.
+  GG_HOST_DEVICE static float exp(float x) {
 #ifdef __CUDA_ARCH__
-    // __expf and __fdividef spend as many instructions again on denormals.
     constexpr float kLog2E = 1.44269504f;
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(-kLog2E * x));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + result));
-    return result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(kLog2E * x));
+    return x;
 #else
-    return 1 / (1 + expf(-x));
+    return expf(x);
 #endif
   }
+
+  GG_HOST_DEVICE static float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+  }
+
+  GG_HOST_DEVICE static float sigmoid(float x) { return reciprocal(1 + exp(-x)); }
 
   template <int N>
   GG_HOST_DEVICE void evaluate(const float (&x)[N], float (&y)[N], float (&slope)[N]) const {
@@ -87,11 +99,16 @@ struct Activation {
         slope[i] = s + alpha * y[i] * (1 - s);
       });
     } else if (function == Function::kGelu) {
-      constexpr float kRootHalf = 0.70710678f, kPeakDensity = 0.39894228f;
+      // The normal tail by Abramowitz and Stegun's 26.2.17: within 1e-7, at half of erff's cost.
+      constexpr float kPeak = 0.39894228f;
       each<N>([&](int i) {
-        const float cdf = 0.5f + 0.5f * erff(kRootHalf * x[i]);
+        const float t = reciprocal(1 + 0.2316419f * fabsf(x[i]));
+        const float density = kPeak * exp(-0.5f * x[i] * x[i]);
+        const float high = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+        const float tail = density * t * (0.319381530f + t * (-0.356563782f + t * high));
+        const float cdf = x[i] < 0 ? tail : 1 - tail;
         y[i] = x[i] * cdf;
-        slope[i] = cdf + kPeakDensity * x[i] * expf(-0.5f * x[i] * x[i]);
+        slope[i] = cdf + x[i] * density;
       });
     } else if (function == Function::kGeluTanh) {
       // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).

@@ -4,11 +4,9 @@
 //   grad_pre = s G activation'(pre),   scaled = s A (for down's gradient),   grad_s = sum(G A).
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/epilogue/row_prefetch.cuh"
 #include "cutlass_extensions/epilogue/row_store.cuh"
-#include "cutlass_extensions/window.hpp"
 
 namespace grouped_gemm {
 
@@ -16,7 +14,7 @@ template <class Element>
 class Differentiate {
  public:
   struct Params {
-    CUtensorMap pre_map;  // ragged, with boxes as high as the widest tile
+    CUtensorMap pre_map;  // for prefetch_rows
     Activation activation;
     Rows pre, grad_pre, scaled;
     const float* row_weights;  // or null, for ones
@@ -31,18 +29,14 @@ class Differentiate {
         activation_(activation),
         feature_(tile.feature),
         end_(end),
-        next_(load(row)) {
-    // The rest of the tile's pre-activation starts towards L2, one box from each warp.
-    const int warp = threadIdx.x % kWarpgroupThreads / 32, part = warp / 2;
-    const int feature = feature_ + warp % 2 * kSlab;
-    if (threadIdx.x % 32 == 0 && (part == 0 || gate() != Gate::kNone)) {
-      const Window at = Window::ragged(tile);
-      const int column =
-          gate() == Gate::kInterleaved ? 2 * feature + part * kSlab : pre_column(feature, part);
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&params.pre_map, column, at.row + tile.column, at.z,
-                                             at.w);
-    }
-    __syncwarp();
+        next_(load(row)) {}
+
+  __device__ static void prefetch(const Params& params, const Tile& tile) {
+    const Gate gate = params.activation.gate;
+    prefetch_rows(params.pre_map, tile, gate == Gate::kNone ? 2 : 4, [&](int box) {
+      if (gate == Gate::kInterleaved) return 2 * tile.feature + box * kSlab;
+      return tile.feature + box % 2 * kSlab + box / 2 * params.scaled.width;
+    });
   }
 
   __device__ __forceinline__ void operator()(int row, const Vector (&grad)[2]) {
@@ -83,10 +77,10 @@ class Differentiate {
     Loaded loaded = {};
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      if (!inside(row, slab)) continue;
-      loaded.pre[slab][0] = params_.pre.at(row, pre_column(feature(slab), 0));
+      const bool loads = inside(row, slab);
+      loaded.pre[slab][0] = params_.pre.load_if(loads, row, pre_column(feature(slab), 0));
       if (gate() != Gate::kNone) {
-        loaded.pre[slab][1] = params_.pre.at(row, pre_column(feature(slab), 1));
+        loaded.pre[slab][1] = params_.pre.load_if(loads, row, pre_column(feature(slab), 1));
       }
     }
     loaded.weight = params_.row_weights && row < end_ ? params_.row_weights[row] : 1;
@@ -94,7 +88,7 @@ class Differentiate {
   }
 
   // Writes one vector's results, and returns its part of grad_s. Past the last feature the
-  // inputs are zeros, so only the stores need a branch.
+  // inputs are zeros, so only the stores need a condition.
   __device__ __forceinline__ float finish(int row, int slab, const Vector& grad,
                                           const Vector (&pre)[2], float weight) const {
     Vector x = pre[0], up = pre[1];
@@ -115,14 +109,12 @@ class Differentiate {
     }
     const int feature = this->feature(slab);
     const bool stores = inside(row, slab);
-    if (stores && params_.scaled.data) params_.scaled.at(row, feature) = Vector::from<Element>(ys);
-    if (stores && params_.grad_pre.data) {
-      x = Vector::from<Element>(dx);
-      up = Vector::from<Element>(dup);
-      if (gate() == Gate::kInterleaved) interleave(x, up);
-      params_.grad_pre.at(row, pre_column(feature, 0)) = x;
-      if (gate() != Gate::kNone) params_.grad_pre.at(row, pre_column(feature, 1)) = up;
-    }
+    params_.scaled.store_if(stores, row, feature, Vector::from<Element>(ys));
+    x = Vector::from<Element>(dx);
+    up = Vector::from<Element>(dup);
+    if (gate() == Gate::kInterleaved) interleave(x, up);
+    params_.grad_pre.store_if(stores, row, pre_column(feature, 0), x);
+    if (gate() != Gate::kNone) params_.grad_pre.store_if(stores, row, pre_column(feature, 1), up);
     return sum;
   }
 

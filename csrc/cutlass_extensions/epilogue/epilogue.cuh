@@ -28,14 +28,19 @@ class Epilogue {
   __device__ Epilogue(Staging& staging, int consumer)
       : staging_(staging), consumer_(consumer), turns_(consumer) {}
 
+  // Called before the tile's product.
+  __device__ static void prefetch(const Params& params, const Tile& tile) {
+    Store::prefetch(params.store, tile);
+  }
+
   template <class Acc>
   __device__ __forceinline__ void finish(const Params& params, const Tile& tile, Acc& acc) {
     if constexpr (Config::kRagged == Ragged::kRows) {
       if (params.bias.data && tile.group < params.bias.groups) add(params.bias, tile, acc);
     }
-    turns_.wait();
+    if constexpr (Store::kSharesBuffers) turns_.wait();
     Store::store(params.store, tile, acc, staging_, consumer_);
-    turns_.pass();
+    if constexpr (Store::kSharesBuffers) turns_.pass();
   }
 
  private:

@@ -21,7 +21,13 @@ __device__ inline int row_lane() { return threadIdx.x % kRowLanes; }
 template <class Config, class Visitor>
 struct RowStore {
   using Params = typename Visitor::Params;
+  // Under a short product the epilogue sets the pace, so both consumers may be in it at once.
+  static constexpr bool kSharesBuffers = false;
   static_assert(Config::kRagged == Ragged::kRows && Config::kWidthStep % Staging::kRows == 0);
+
+  __device__ static void prefetch(const Params& params, const Tile& tile) {
+    Visitor::prefetch(params, tile);
+  }
 
   template <class Acc>
   __device__ __forceinline__ static void store(const Params& params, const Tile& tile,
@@ -39,6 +45,7 @@ struct RowStore {
     }
 
     constexpr int kBoxBytes = Staging::kRows * kLineBytes;
+    char* buffer = staging.buffers[consumer];
     const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
     const int first = tile.start + tile.column + line;
     const int end = tile.start + lesser(tile.size, tile.column + Acc::kWidth);
@@ -46,9 +53,8 @@ struct RowStore {
       Visitor visitor(params, activation, tile, first, end);
 #pragma unroll 1
       for (int column = 0; column < Acc::kWidth; column += kRowsAtOnce) {
-        // With two buffers, the barrier that one is full also says that the other has been read.
-        char* buffer = staging.buffers[column / Staging::kRows % 2];
         if (column % Staging::kRows == 0) {
+          Staging::sync(consumer);  // all have read the rows before
 #pragma unroll
           for (int from = 0; from < Acc::kWidth; from += 16) {
             if (from / Staging::kRows * Staging::kRows != column) continue;

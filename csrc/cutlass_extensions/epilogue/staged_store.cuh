@@ -15,6 +15,7 @@ class StagedStore {
   static constexpr int kBoxBytes = Staging::kBytes / kBoxes;
 
  public:
+  static constexpr bool kSharesBuffers = true;  // with the other consumer
   // A buffer holds this many of the tile's columns, which are rows of the output.
   static constexpr int kBoxRows = kBoxBytes / kLineBytes;
   static_assert(Config::kWidthStep % kBoxRows == 0);
@@ -24,6 +25,8 @@ class StagedStore {
     // TMA adds in L2. Each element is added to once, so the result is deterministic.
     bool accumulate;
   };
+
+  __device__ static void prefetch(const Params&, const Tile&) {}
 
   template <class Acc>
   __device__ __forceinline__ static void store(const Params& params, const Tile& tile,

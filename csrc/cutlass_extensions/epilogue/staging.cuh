@@ -11,7 +11,7 @@
 
 namespace grouped_gemm {
 
-// The consumers take turns with it. A buffer holds 32 rows of 16-bit values, as one box per slab.
+// A buffer holds 32 rows of 16-bit values, as one box per slab.
 struct alignas(1024) Staging {
   static constexpr int kBuffers = 3, kRows = 32, kBytes = 2 * kRows * kLineBytes;
   char buffers[kBuffers][kBytes];

@@ -59,9 +59,28 @@ struct Rows {
   uint16_t* data;  // null if it is not wanted
   int width;
 
-  template <class T = Vector>
-  __device__ __forceinline__ T& at(int row, int column) const {
-    return *reinterpret_cast<T*>(data + int64_t{row} * width + column);
+  // These are predicated by hand. An `if` becomes a branch, and with one warp to a scheduler
+  // nothing hides that.
+  __device__ __forceinline__ Vector load_if(bool inside, int row, int column) const {
+    Vector v = {};
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(v.words[0]), "+r"(v.words[1]), "+r"(v.words[2]), "+r"(v.words[3])
+        : "l"(at(row, column)), "r"(int{inside}));
+    return v;
+  }
+
+  __device__ __forceinline__ void store_if(bool inside, int row, int column,
+                                           const Vector& v) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+            v.words[0]),
+        "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]), "l"(at(row, column)),
+        "r"(int{inside && data}));
+  }
+
+  __device__ __forceinline__ uint16_t* at(int row, int column) const {
+    return data + int64_t{row} * width + column;
   }
 };
 

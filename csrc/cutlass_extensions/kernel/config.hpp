@@ -30,7 +30,7 @@ enum class Product {
 enum class Operand { kNone, kFeatures, kColumns };
 
 template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone,
-          int WeightBits = 16>
+          int WeightBits = 16, bool Symmetric = false>
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
@@ -47,6 +47,7 @@ struct KernelConfig {
   static constexpr int kSlabs = 2;
   static constexpr int kBlockFeatures = kSlabs * kSlab;
   static constexpr int kWeightBits = WeightBits;
+  static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
   // Unpacked weights need registers too: at 160, ptxas serialises the MMAs.
   static constexpr int kMaxWidth = kWeightBits == 16 ? kWidestTile : 128;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
@@ -60,7 +61,10 @@ struct KernelConfig {
   GG_HOST_DEVICE static int tile_features() { return kClusterSize * kBlockFeatures; }
 
   static constexpr int kStageDepth = kSlab;
-  static constexpr int kStages = 5;
+  // Packed weights come with their scales, and leave room for more stages.
+  static constexpr int kFeatureBytes =
+      kBlockFeatures * kStageDepth * kWeightBits / 8 + (kWeightBits < 16) * 2048;
+  static constexpr int kStages = 200 * 1024 / (kFeatureBytes + kMaxWidth * kLineBytes);
 };
 
 }  // namespace grouped_gemm

@@ -93,6 +93,7 @@ struct Kernel {
     for (unsigned serial = consumer;; serial += kConsumers) {
       const Tile tile = Scheduler::take(storage.scheduler, serial);
       if (tile.width == 0) return;
+      Epilogue::prefetch(params.epilogue, tile);
       with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs, decltype(width)::value> acc;

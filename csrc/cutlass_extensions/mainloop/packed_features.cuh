@@ -19,7 +19,7 @@ struct PackedFeatures {
     float scales[kStrips][kGroups][kStrip];
     int8_t zeros[kStrips][kGroups][kStrip];
   };
-  static_assert(sizeof(Slab) <= kSlabBytes);
+  static_assert(Config::kSlabs * sizeof(Slab) <= Config::kFeatureBytes);
 
   // Each map has the dimensions {a strip's elements, strips, matrices, 1}.
   struct Params {

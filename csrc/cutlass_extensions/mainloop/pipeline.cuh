@@ -15,7 +15,7 @@ class Pipeline {
   // Operands are slabs of 64 lines of 128 bytes, in TMA's 128-byte swizzle. A line runs along the
   // depth if the operand is depth-major, and along 64 features or columns if not.
   struct alignas(1024) Stage {
-    char features[Config::kBlockFeatures * kLineBytes];
+    char features[Config::kFeatureBytes];
     char columns[Config::kMaxWidth * kLineBytes];
   };
 

@@ -39,7 +39,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
 #pragma unroll
           for (int i = 0; i < Acc::kSlabs; ++i) {
             unpackers[i].set_group(slabs[i].scales[warp][k / kRun], slabs[i].zeros[warp][k / kRun],
-                                   layout.has_zeros);
+                                   !Config::kSymmetric && layout.has_zeros);
           }
         }
         uint32_t a[Acc::kSlabs][4];
@@ -48,7 +48,8 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
           if (slice % Unpack::kPieceSlices == 0) {
             pieces[i] = slabs[i].values[warp][slice / Unpack::kPieceSlices][lane];
           }
-          unpackers[i].slice(pieces[i], slice % Unpack::kPieceSlices, a[i]);
+          unpackers[i].template slice<Config::kSymmetric>(pieces[i], slice % Unpack::kPieceSlices,
+                                                          a[i]);
 #pragma unroll
           for (uint32_t& word : a[i]) cute::warpgroup_fence_operand(word);
         }

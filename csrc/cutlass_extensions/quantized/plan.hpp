@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "cutlass_extensions/quantized/weights.hpp"
 #include "cutlass_extensions/scheduler/tiling.hpp"
@@ -31,15 +32,19 @@ struct WarpPlan {
   // For Tiling.
   static constexpr Ragged kRagged = Ragged::kRows;
   static constexpr int kWidthStep = 8, kBand = 16;
-  GG_HOST_DEVICE int max_width() const { return width; }
-  GG_HOST_DEVICE int tile_features() const { return kWarps / splits * kWarpFeatures; }
+  GG_HOST_DEVICE int max_width() const { return 1 << width_shift; }
+  GG_HOST_DEVICE int tile_features() const { return 1 << (kFeatureShift - split_shift); }
+  static constexpr int kFeatureShift = 7;
+  static_assert(kWarps * kWarpFeatures == 1 << kFeatureShift);
 
-  int width;   // 8, 16, 32 or 64
-  int splits;  // 1, 2 or 4
+  // Powers of two, because each block would otherwise spend microseconds on divisions.
+  int width_shift = 3;  // 8, 16, 32 or 64
+  int split_shift = 0;  // 1, 2 or 4
 
-  GG_HOST_DEVICE int stage_depth(int bits) const { return splits * kPieces * piece_depth(bits); }
+  GG_HOST_DEVICE int splits() const { return 1 << split_shift; }
+  GG_HOST_DEVICE int stage_depth(int bits) const { return splits() * kPieces * piece_depth(bits); }
   GG_HOST_DEVICE int stage_bytes(int bits) const {
-    return kWarps * sizeof(Weights) + width * stage_depth(bits) * 2;
+    return kWarps * sizeof(Weights) + max_width() * stage_depth(bits) * 2;
   }
   int shared_bytes(int bits) const { return kStages * stage_bytes(bits); }
 };
@@ -50,7 +55,7 @@ struct Occupancy {
 
   int blocks(const WarpPlan& plan, int bits) const {
     const int fit = shared_bytes / (plan.shared_bytes(bits) + 1024);
-    return sms * std::min(fit, WarpPlan::resident_blocks(plan.width));
+    return sms * std::min(fit, WarpPlan::resident_blocks(plan.max_width()));
   }
 };
 
@@ -59,24 +64,30 @@ inline WarpPlan plan_warps(const Extents& shape, int bits, const Occupancy& gpu)
   const int busy = std::max(std::min(shape.groups, shape.rows), 1);
   const int mean = divide_up(shape.rows, busy);
   // A group that is wider than a tile unpacks its weights twice, so uneven ones get some room.
-  const int wanted = shape.groups == 1 ? mean : std::min(shape.rows, mean + mean / 2);
-  WarpPlan plan{WarpPlan::kWidthStep, 1};
-  while (plan.width < std::min(wanted, WarpPlan::kWidestTile) &&
-         gpu.blocks({2 * plan.width, 1}, bits) >= gpu.sms) {
-    plan.width *= 2;
+  const int spread = shape.groups == 1 ? 0 : std::ceil(3 * std::sqrt(mean));
+  const int wanted = std::min(shape.rows, mean + spread);
+  WarpPlan plan;
+  while (plan.max_width() < std::min(wanted, WarpPlan::kWidestTile) &&
+         gpu.blocks({plan.width_shift + 1, 0}, bits) >= gpu.sms) {
+    ++plan.width_shift;
   }
 
-  // Smaller tiles make more of them, until the GPU is full.
   auto tiles = [&](const WarpPlan& p) {
-    return 1LL * busy * divide_up(mean, p.width) * divide_up(shape.features, p.tile_features());
+    return 1LL * busy * divide_up(mean, p.max_width()) *
+           divide_up(shape.features, p.tile_features());
   };
-  while (tiles(plan) < gpu.blocks(plan, bits)) {
-    const WarpPlan split{plan.width, 2 * plan.splits};
-    const bool fits = split.splits <= WarpPlan::kWarps && gpu.blocks(split, bits) >= 2 * gpu.sms;
-    if (fits && shape.shared >= 2 * split.stage_depth(bits)) {
+  // Splitting makes more tiles: to fill one wave, or to even out the last of a few long ones.
+  auto gains = [&](const WarpPlan& p, const WarpPlan& split) {
+    const int steps = shape.shared / split.stage_depth(bits), wave = gpu.blocks(split, bits);
+    if (split.splits() > WarpPlan::kWarps || wave < 2 * gpu.sms) return false;
+    if (tiles(split) <= wave) return steps >= (tiles(p) < gpu.sms * 3 / 2 ? 2 : 8);
+    return wave == gpu.blocks(p, bits) && tiles(p) > wave && tiles(p) < 4 * wave && steps >= 10;
+  };
+  while (true) {
+    if (const WarpPlan split{plan.width_shift, plan.split_shift + 1}; gains(plan, split)) {
       plan = split;
-    } else if (plan.width > 2 * WarpPlan::kWidthStep && tiles(plan) < gpu.sms) {
-      plan.width /= 2;
+    } else if (plan.max_width() > 2 * WarpPlan::kWidthStep && tiles(plan) < gpu.sms * 3 / 4) {
+      --plan.width_shift;
     } else {
       break;
     }

@@ -21,6 +21,9 @@ class Unpacker {
  public:
   static constexpr int kSliceDepth = 16;
   static constexpr int kPieceSlices = piece_depth(Bits) / kSliceDepth;
+  // bf16 has room for seven bits. The eighth lands in the exponent, and makes 128.0 into 256.0.
+  // That takes a subtraction of its own, so symmetric weights gain by skipping the zero point's.
+  static constexpr bool kSplit = std::is_same_v<Element, cutlass::bfloat16_t> && Bits == 8;
 
   // Takes one group's 16 scales, and its zero points if there are any.
   __device__ __forceinline__ void set_group(const float* scales, const int8_t* zeros,
@@ -36,14 +39,16 @@ class Unpacker {
 
   // a[i] holds feature lane / 4 + 8 * (i % 2), at the depths 2 * (lane % 4) + 8 * (i / 2) and 1
   // more.
+  template <bool Symmetric = false>
   __device__ __forceinline__ void slice(const uint4& piece, int index, uint32_t (&a)[4]) const {
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
     constexpr int kWordSlices = kPieceSlices / 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = words[index / kWordSlices * 2 + i % 2];
-      const Pair value = convert(word >> Bits * (index % kWordSlices * 2 + i / 2));
-      const Pair scaled = __hmul2_rn(__hsub2_rn(value, zero_[i % 2]), scale_[i % 2]);
+      Pair value = convert(word >> Bits * (index % kWordSlices * 2 + i / 2));
+      if constexpr (!(Symmetric && kSplit)) value = __hsub2_rn(value, zero_[i % 2]);
+      const Pair scaled = __hmul2_rn(value, scale_[i % 2]);
       a[i] = reinterpret_cast<const uint32_t&>(scaled);
     }
   }
@@ -56,8 +61,6 @@ class Unpacker {
   static constexpr uint32_t kSign = kBothHalves << (Bits - 1), kMask = 2 * kSign - kBothHalves;
   // Flipping the sign bit makes a value unsigned. This is then what a zero turns into.
   static constexpr uint32_t kOffset = kBase | kSign;
-  // bf16 has room for seven bits. The eighth lands in the exponent, and makes 128.0 into 256.0.
-  static constexpr bool kSplit = !kHalf && Bits == 8;
 
   __device__ __forceinline__ static Pair convert(uint32_t word) {
     if constexpr (kSplit) {

@@ -24,8 +24,8 @@ struct WarpEpilogue {
   __device__ static WarpTile part(const Params& params, const QuantizedWeights& weights,
                                   const WarpPlan& plan, const Tile& tile) {
     const int warp = threadIdx.x / 32;
-    const int pair = tile.feature / WarpPlan::kWarpFeatures + warp / plan.splits;
-    WarpTile part{warp % plan.splits, {2 * pair, 2 * pair + 1}};
+    const int pair = tile.feature / WarpPlan::kWarpFeatures + (warp >> plan.split_shift);
+    WarpTile part{warp & (plan.splits() - 1), {2 * pair, 2 * pair + 1}};
     if (params.activates && params.activation.paired()) {
       const int half = weights.strips / 2, first = pair < half ? pair : weights.strips;
       const bool up_first = params.activation.gate == Gate::kUpFirst;
@@ -66,11 +66,11 @@ struct WarpEpilogue {
 
     auto each_row = [&](auto finish) {
 #pragma unroll 4
-      for (int column = part.split; column < columns; column += plan.splits) {
+      for (int column = part.split; column < columns; column += plan.splits()) {
         float sum = sums[column * kLine];
 #pragma unroll
         for (int split = 1; split < WarpPlan::kWarps; ++split) {
-          if (split < plan.splits) sum += sums[(split * tile.width + column) * kLine];
+          if (split < plan.splits()) sum += sums[(split * tile.width + column) * kLine];
         }
         finish(int64_t{tile.start + tile.column + column}, sum + bias);
       }

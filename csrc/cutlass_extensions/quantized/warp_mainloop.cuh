@@ -119,7 +119,7 @@ class WarpMainloop {
         if (own_k + piece * piece_depth(Bits) >= weights_.depth) continue;
         copy(to.values[i][piece] + 16 * lane(), values_[i] + piece * kPieceBytes);
       }
-      values_[i] += plan_.splits * kWarpBytes;
+      values_[i] += plan_.splits() * kWarpBytes;
     }
     const int strip = lane() / 16, run = lane() % 16 / 4, quarter = lane() % 4;
     if (run < kDepth / GroupDepth) {
@@ -140,7 +140,7 @@ class WarpMainloop {
   template <bool Whole>
   __device__ __forceinline__ void load_tokens(char* slab, int k) const {
 #pragma unroll 1
-    for (int split = 0; split < plan_.splits; ++split) {
+    for (int split = 0; split < plan_.splits(); ++split) {
 #pragma unroll
       for (int j = 0; j < kDepth / kSlab; ++j, k += kSlab, slab += kSlabBytes) {
         const int count = Whole ? 8 : max(min(weights_.depth - k, 8), 0);

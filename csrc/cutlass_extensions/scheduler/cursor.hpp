@@ -13,16 +13,14 @@ template <class Shape, class Lanes>
 class Cursor {
  public:
   GG_HOST_DEVICE Cursor(const Tiling<Shape>& tiling, const GroupSizes& sizes)
-      : tiling_(tiling), sizes_(sizes), next_size_(load(Lanes::index())) {
-    if (tiling.groups > Lanes::kCount)
-      Lanes::prefetch(sizes.data, tiling.groups * (sizes.is_int64 ? 8 : 4));
-  }
+      : tiling_(tiling), sizes_(sizes) {}
 
   // All lanes call this together, with indices that never fall. Past the last tile, width is 0.
   GG_HOST_DEVICE Tile seek(int index) {
-    while (index >= tiles_) {
+    for (bool far = scanned_ == 0; index >= tiles_; far = true) {
       if (scanned_ >= tiling_.tiled_groups()) return {};
-      scan(index);
+      while (far && tiling_.groups - scanned_ > Lanes::kCount) far = !leap(index);
+      scan();
     }
     int lane = Lanes::last(first_tile_ <= index);
     return tiling_.tile(scanned_ - Lanes::kCount + lane, Lanes::broadcast(start_, lane),
@@ -30,39 +28,58 @@ class Cursor {
   }
 
  private:
-  GG_HOST_DEVICE int64_t load(int group) const {
-    return group < tiling_.groups ? sizes_[group] : 0;
+  static constexpr int kBatch = 4, kLongestRun = Lanes::kCount / 2;
+
+  // Sizes are checked before any tile is made of them, so bad ones never reach an address. This
+  // takes each lane's rows, and returns where they start.
+  GG_HOST_DEVICE int first_row(unsigned rows) const {
+    const int64_t end = rows_ + Lanes::inclusive_sum(int64_t{rows});
+    Lanes::require(end <= tiling_.rows);
+    return static_cast<int>(end - rows);
   }
 
-  // Sizes are checked before any tile is made of them, so bad ones never reach an address.
-  GG_HOST_DEVICE void scan(int index) {
-    int group = scanned_ + Lanes::index();
-    int64_t size = next_size_;
-    next_size_ = load(group + Lanes::kCount);
+  GG_HOST_DEVICE void scan() {
+    const int group = scanned_ + Lanes::index();
+    unsigned size = 0;
+    if (group < tiling_.groups) size = sizes_.data ? sizes_.saturated(group) : sizes_.whole;
+    start_ = first_row(size);
+    rows_ = Lanes::broadcast(start_ + size, Lanes::kCount - 1);
+    size_ = group == tiling_.groups ? tiling_.rows - rows_ : size;
+    const int count = group < tiling_.tiled_groups() ? tiling_.count(size_) : 0;
+    first_tile_ = tiles_ + Lanes::inclusive_sum(count) - count;
+    tiles_ = Lanes::broadcast(first_tile_ + count, Lanes::kCount - 1);
     scanned_ += Lanes::kCount;
+  }
 
-    Lanes::require(size >= 0 && size <= tiling_.rows);
-    const int first_row = rows_, first_tile = tiles_;
-    size_ = static_cast<int>(size);
-    const int64_t end =
-        rows_ + (int64_t{Lanes::sum(size_ >> 16)} << 16) + Lanes::sum(size_ & 0xffff);
-    Lanes::require(end <= tiling_.rows);
-    rows_ = static_cast<int>(end);
-    if (group == tiling_.groups) size_ = tiling_.rows - rows_;
-    const int count = group < tiling_.tiled_groups() ? tiling_.count(group, size_) : 0;
-    tiles_ += Lanes::sum(count);
-
-    // The running sums are far slower than the totals, and groups that are passed over need none.
-    if (index >= tiles_) return;
-    start_ = first_row + Lanes::inclusive_sum(size_) - size_;
-    first_tile_ = first_tile + Lanes::inclusive_sum(count) - count;
+  // Each scan waits for memory, for up to a microsecond. So to go far, each lane first totals a run
+  // of groups. This passes over the runs before the tile, and returns whether one holds it.
+  GG_HOST_DEVICE bool leap(int index) {
+    const int run = lesser(divide_up(tiling_.groups - scanned_, Lanes::kCount), kLongestRun);
+    const int first = scanned_ + run * Lanes::index(), end = lesser(first + run, tiling_.groups);
+    unsigned rows = 0, tiles = 0;
+    for (int batch = first; batch < end; batch += kBatch) {
+      unsigned sizes[kBatch];
+      for (int i = 0; i < kBatch; ++i) sizes[i] = sizes_.saturated(lesser(batch + i, end - 1));
+      for (int i = 0; i < kBatch; ++i) {
+        const bool counts = batch + i < end;
+        rows = lesser(rows + counts * sizes[i], GroupSizes::kTooMany);
+        tiles += counts * tiling_.count(sizes[i]);
+      }
+    }
+    const int start = first_row(rows), first_tile = tiles_ + Lanes::inclusive_sum(tiles) - tiles;
+    const int lane = Lanes::last(first_tile <= index);
+    const bool passes = first_tile + static_cast<int>(tiles) <= index;
+    const bool found = !Lanes::broadcast(passes, lane);
+    scanned_ = lesser(scanned_ + run * (lane + !found), tiling_.groups);
+    rows_ = Lanes::broadcast(start + passes * rows, lane);
+    tiles_ = Lanes::broadcast(first_tile + passes * tiles, lane);
+    return found;
   }
 
   const Tiling<Shape>& tiling_;
   const GroupSizes& sizes_;
   int scanned_ = 0, rows_ = 0, tiles_ = 0;     // totals over the groups scanned so far
   int start_ = 0, size_ = 0, first_tile_ = 0;  // of this lane's group
-  int64_t next_size_;                          // loaded a scan ahead, to hide the latency
 };
 
 }  // namespace grouped_gemm

@@ -17,6 +17,16 @@ struct GroupSizes {
     return is_int64 ? static_cast<const int64_t*>(data)[group]
                     : static_cast<const int32_t*>(data)[group];
   }
+
+  // More than any matrix has rows, yet safe to add to itself.
+  static constexpr unsigned kTooMany = 3u << 29;
+
+  // kTooMany stands for any size out of range. With no branch here, several loads can overlap.
+  GG_HOST_DEVICE unsigned saturated(int group) const {
+    const auto* words = static_cast<const unsigned*>(data) + (group << is_int64);
+    const unsigned low = words[0], high = words[is_int64] * is_int64;
+    return lesser(high ? kTooMany : low, kTooMany);
+  }
 };
 
 }  // namespace grouped_gemm

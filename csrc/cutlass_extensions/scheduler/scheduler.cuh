@@ -26,7 +26,7 @@ struct Scheduler {
     Tiling<Config> tiling;
     GroupSizes sizes;
     // Zeroed before the launch. With tiles dealt round robin instead, clusters drift apart until
-    // they no longer share operands in L2.
+    // they no longer share operands in L2. Null does just that, for too few tiles to drift.
     int* counter;
   };
 
@@ -63,7 +63,7 @@ struct Scheduler {
       post(storage, serial, tile);
 
       Barrier::wait(&storage.wanted, serial % 2);
-      if (WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
+      if (params.counter && WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
       index = clusters + WarpLanes::broadcast(index, 0);
     }
   }

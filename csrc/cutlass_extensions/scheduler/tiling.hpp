@@ -42,11 +42,11 @@ struct Tiling : Extents {
   static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
 
   // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
-  GG_HOST_DEVICE int tiled_groups() const { return groups + kRaggedRows; }
+  GG_HOST_DEVICE int tiled_groups() const { return groups + (kRaggedRows && !skip_zero_tiles); }
 
-  GG_HOST_DEVICE int count(int group, int size) const {
-    if (skip_zero_tiles && (kRaggedRows ? group == groups : size == 0)) return 0;
-    return divide_up(columns(size), shape.max_width()) * feature_tiles();
+  GG_HOST_DEVICE unsigned count(int size) const {
+    const bool skips = !kRaggedRows && skip_zero_tiles && size == 0;
+    return (skips ? 0u : divide_up(columns(size), shape.max_width())) * feature_tiles();
   }
 
   // No choice of sizes gives more tiles than this.
@@ -57,10 +57,17 @@ struct Tiling : Extents {
     return column_tiles * feature_tiles();
   }
 
-  // Tile `index` of the group's count(group, size).
+  // Tile `index` of the group's count(size).
   GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
-    // Bands of about equal height. Every other one runs backwards, from the features still in L2.
+    int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
     int column_tiles = divide_up(columns(size), shape.max_width());
+    int units = divide_up(columns(size), Shape::kWidthStep);
+    if (column_tiles == 1) {  // as below, less the divisions, for which a short kernel would wait
+      return {group, start, size, index * shape.tile_features(), 0, units * Shape::kWidthStep,
+              depth, 0};
+    }
+
+    // Bands of about equal height. Every other one runs backwards, from the features still in L2.
     int full_height = divide_up(column_tiles, divide_up(column_tiles, Shape::kBand));
     int band_index = index / (full_height * feature_tiles());
     int in_band = index - band_index * full_height * feature_tiles();
@@ -70,14 +77,19 @@ struct Tiling : Extents {
     if (band_index % 2) feature_tile = feature_tiles() - 1 - feature_tile;
 
     // The columns are shared evenly among the fewest tiles.
-    int units = divide_up(columns(size), Shape::kWidthStep);
     int each = units / column_tiles;
     int extra = units - each * column_tiles;
     int column = (column_tile * each + lesser(column_tile, extra)) * Shape::kWidthStep;
     int width = (each + (column_tile < extra)) * Shape::kWidthStep;
-
-    int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
     return {group, start, size, feature_tile * shape.tile_features(), column, width, depth, 0};
+  }
+
+  // How many of its group's tiles lie above this one, for ragged rows. The wider ones come first.
+  GG_HOST_DEVICE static int column_tile(const Tile& tile) {
+    const int count = divide_up(tile.size, Shape::max_width());
+    const int end = divide_up(tile.size, Shape::kWidthStep) * Shape::kWidthStep;
+    return tile.width * count > end ? tile.column / tile.width
+                                    : count - (end - tile.column) / tile.width;
   }
 
  private:

@@ -10,13 +10,6 @@ struct WarpLanes {
   __device__ static int index() { return threadIdx.x % kCount; }
   __device__ static int broadcast(int value, int lane) { return __shfl_sync(kAll, value, lane); }
   __device__ static int last(bool holds) { return kCount - 1 - __clz(__ballot_sync(kAll, holds)); }
-  __device__ static int sum(int value) { return __reduce_add_sync(kAll, value); }
-
-  // Up to a cache line for each lane.
-  __device__ static void prefetch(const void* data, int bytes) {
-    const char* line = static_cast<const char*>(data) + 128 * index();
-    if (128 * index() < bytes) asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
-  }
 
   template <class T>
   __device__ static T inclusive_sum(T value) {
