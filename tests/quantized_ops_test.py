@@ -215,6 +215,19 @@ def test_edge_moe(target, format, in_load, activation, meaning, ratio, monkeypat
 
 
 @each_kernel
+@pytest.mark.parametrize("hidden", [14, 67])
+def test_edge_moe_reads_nothing_past_the_end_of_a_token(target, hidden):
+    up, down = weights(target, hidden=hidden, intermediate=32)[:2]
+    up, (ids, w) = quantize(up, "int4", 64), routing(target, 90, 2)
+    x = torch.full((90, 72), torch.nan, dtype=target.dtype, device=target.device)[:, :hidden]
+    inputs = x.normal_(), w, up.dequantize(), down
+    exact, torchs = (
+        reference_moe(x, ids, *rest) for x, *rest in ([t.double() for t in inputs], inputs)
+    )
+    assert_accurate(moe(x, ids, w, up, down, backend=target.backend), exact, torchs)
+
+
+@each_kernel
 def test_a_graph_replays_and_the_forward_pass_makes_no_dequantised_copy(target):
     up, down = make_weight(target, E, 2048, 1024), make_weight(target, E, 1024, 1024)
     (ids, w), x = routing(target, 20, 2), target.randn(20, 1024)

@@ -23,6 +23,9 @@ typename GatherLoader<Config>::Params gather_params(const Problem& problem, cons
   if (gather.slots.data && row_bytes >> 32) {
     throw std::invalid_argument("the tokens lie 4 GiB or more apart; expected a smaller stride");
   }
+  if (gather.slots.data && source.columns % 8) {
+    throw std::logic_error("a gathering load would read past the end of a token");
+  }
   return {static_cast<const char*>(source.data), static_cast<unsigned>(row_bytes),
           static_cast<int>(source.columns), static_cast<const int*>(gather.slots.data),
           static_cast<unsigned>(gather.top_k)};

@@ -47,11 +47,11 @@ def fuses(name: str, weight: Packed, gate: str | None) -> bool:
 
 
 def gathers(name: str, rows: int, weight: Packed, activates: bool) -> bool:
-    """Whether to gather in the load."""
+    """Whether to gather in the load, which on `hopper` moves only whole vectors."""
     if name == "torch" or weight.order is not None:
         return False
     rule = fused.gathering(rows // max(len(weight.values), 1), weight.n, 0, True)
-    return name == "cutlass" or (activates and rule.up)
+    return name == "cutlass" or (activates and rule.up and weight.k % fused.VECTOR == 0)
 
 
 def run(

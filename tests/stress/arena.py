@@ -11,7 +11,7 @@ _GUARD = 512
 
 
 class Arena:
-    def __init__(self, device, size=2**29):
+    def __init__(self, device, size=2**30):
         self.memory = torch.full((size,), FILL, dtype=torch.uint8, device=device)
         self.used, self.guards = 0, []
 
