@@ -155,5 +155,5 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
     axes.set_ylabel(f"speed / {suite.baseline}")
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names) + 1, frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(names) + 1, 4), frameon=False)
     figure.savefig(path)

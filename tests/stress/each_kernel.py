@@ -28,8 +28,13 @@ def products(dtype):
         for b in (weight, weight.mT.contiguous().mT):
             train(gmm(x, b, sizes, out_dtype=out_dtype, backend=backend))
         gmm(x, x, sizes, trans_a=True, out_dtype=out_dtype, backend=backend)
-    if HOPPER and dtype == torch.bfloat16:
-        train(gmm(x, weight, sizes, backend="grouped_mm"))
+
+
+def around_torchs_op():
+    x, weight = (
+        randn(*s, dtype=torch.bfloat16) for s in [(300, HIDDEN), (len(SIZES), HIDDEN, INNER)]
+    )
+    train(gmm(x, weight, torch.tensor(SIZES, device="cuda"), backend="grouped_mm"))
 
 
 def layer_inputs(tokens, experts, dtype):
@@ -81,3 +86,6 @@ if __name__ == "__main__":
         part(dtype)
         torch.cuda.synchronize()
         print(part.__name__, dtype, flush=True)
+    if HOPPER:  # last, since it fails under racecheck
+        around_torchs_op()
+        torch.cuda.synchronize()
