@@ -6,6 +6,8 @@ from torch import Tensor
 from grouped_gemm import functional
 from grouped_gemm.functional import _permute, _sinkhorn
 
+__all__ = ["gmm", "permute", "sinkhorn", "unpermute", "unpermute_bwd"]
+
 
 def gmm(
     a: Tensor,

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from grouped_gemm.bench import gemm_suite, options, timing
+from grouped_gemm.bench import gemm_suite, options, quack_peer, timing
 from grouped_gemm.bench.__main__ import main
 from grouped_gemm.bench.dense_suites import LINEAR_ACTIVATIONS, LINEAR_ROWS
 from grouped_gemm.bench.workloads import WORKLOADS, UsageError
@@ -38,6 +38,14 @@ def test_a_run_gives_a_table_json_and_a_plot(tmp_path, capsys, monkeypatch):
     ratios = [c["seconds"]["baseline"] / c["seconds"]["grouped_gemm"] for c in report["cases"]]
     assert report["mean"]["grouped_gemm"] == pytest.approx(math.prod(ratios) ** (1 / 6))
     assert f"{report['mean']['torch.mm loop']:.3f}" in err
+
+
+@pytest.mark.gpu
+def test_quack_is_a_contender_where_it_is_installed(capsys):
+    if not quack_peer.runs_on(torch.device("cuda")):
+        pytest.skip("needs quack and sm_90")
+    main([*TINY, "--tokens", "512", "--json"])
+    assert json.loads(capsys.readouterr().out)["mean"]["quack"] > 0
 
 
 def test_quick_races_only_ours_and_dense(capsys):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import gmm
+from grouped_gemm.bench import quack_peer
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import Workload
@@ -106,7 +107,11 @@ def _checked_contenders(
         enter(name, partial(case.ours, backend))
     contenders[BASELINE] = case.dense
     peers = {"torch._grouped_mm": case.grouped_mm, "torch.mm loop": case.loop}
-    checks = {name: partial(enter, name, peer) for name, peer in peers.items()}
+    checks: dict[str, Callable[[], None]] = {
+        name: partial(enter, name, peer) for name, peer in peers.items()
+    }
+    if quack_peer.runs_on(settings.device):
+        checks["quack"] = lambda: enter("quack", quack_peer.tuned(case.a, case.b, case.sizes))
     return contenders, admit(checks if settings.peers else {})
 
 
