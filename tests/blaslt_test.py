@@ -289,6 +289,21 @@ ONE = meta(dtype=FP32)
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {"c": meta(6), "alpha": 2.0, "beta": 0.5, "bias": meta(6)},
+        INT8 | {"scale_a": ONE, "scale_out": ONE, "bias": meta(6)},
+        INT8 | {"b": meta(2, 8, 6, dtype=torch.int8), "batch_sizes": torch.tensor([2, 3])},
+    ],
+)
+def test_each_kind_of_call_compiles_as_one_graph(options):
+    torch.compiler.reset()
+    compiled = torch.compile(matmul, fullgraph=True, backend="eager")
+    out = compiled(**{"a": meta(5, 8), "b": meta(8, 6)} | options)
+    assert (out.shape, out.dtype) == ((5, 6), BF16)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"epilogue": "relu"}, "epilogue is 'relu'; expected one of BIAS, RELU"),

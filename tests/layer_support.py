@@ -19,6 +19,8 @@ def gpt_oss(x):
 
 
 swiglu = gated(F.silu)
+# Gives eager's bits when compiled. In older torch, tracing changes how SiLU's gradient is rounded.
+TRACED_GATE = "swiglu" if torch.__version__ >= "2.11" else "geglu"
 # What is passed, what it means, and how many rows of `up` make one of the result.
 ACTIVATIONS = [
     ("relu", F.relu, 1),

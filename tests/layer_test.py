@@ -99,6 +99,14 @@ def test_moe_of_any_shape(target, leading, top_k, hidden, intermediate, id_type)
     )
 
 
+def test_moe_on_tokens_of_no_width():
+    target = Target("torch", "cpu", FP32)
+    ids, w = routing(target, 5, 2)
+    parameters = [torch.ones(E, 16, 0), torch.ones(E, 0, 8)]
+    results, _ = with_gradients(routed(target, ids), [torch.ones(5, 0), w, *parameters])
+    assert_same(results, [torch.ones(5, 0), torch.ones(5, 0), torch.zeros_like(w), *parameters])
+
+
 @each_backend
 def test_dropped_slots_reach_nothing_and_repeats_are_exact(target):
     ids, w = routing(target, 300, 4)

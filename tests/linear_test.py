@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from grouped_gemm import Activation, gmm, linear, mlp, nn
 from grouped_gemm.dispatch import dense, hopper, vendor
 from grouped_gemm.functional import _activated, _activation, _dense
-from layer_support import ACTIVATIONS, SIZES, reference_mlp, swiglu, weights
+from layer_support import ACTIVATIONS, SIZES, TRACED_GATE, reference_mlp, swiglu, weights
 from support import (
     BF16,
     FP32,
@@ -110,7 +110,7 @@ def test_gradgradcheck(activation):
 
 
 @each_device
-@pytest.mark.parametrize("name", ["gelu", "swiglu"])
+@pytest.mark.parametrize("name", ["gelu", TRACED_GATE])
 def test_opcheck(device, name, large):
     target, fields = Target(None, device, BF16), _activation.fields(Activation(name))
     a, b, bias = (target.randn(*s).requires_grad_() for s in [(131, 16), (4, 16, 32), (4, 32)])

@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from grouped_gemm import Activation, QuantizedWeight, gmm, linear, mlp, moe, nn, quantize
+from grouped_gemm import QuantizedWeight, gmm, linear, mlp, moe, nn, quantize
 from grouped_gemm.dispatch import fused, quantized
 from grouped_gemm.functional import _activation, _quantized
 from layer_support import (
     ACTIVATIONS,
     SIZES,
+    TRACED_GATE,
     E,
     reference_mlp,
     reference_moe,
@@ -247,9 +248,8 @@ def test_a_graph_replays_and_the_forward_pass_makes_no_dequantised_copy(target):
 
 @each_backend
 def test_compiles_and_passes_opcheck(target):
-    layer = nn.MoE(
-        32, 48, 4, 2, bias=True, backend=target.backend, device=target.device, dtype=target.dtype
-    )
+    place = {"backend": target.backend, "device": target.device, "dtype": target.dtype}
+    layer = nn.MoE(32, 48, 4, 2, activation=TRACED_GATE, bias=True, **place)
     nn.quantize_module(layer, "int4", 32)
     torch.compiler.reset()
     compiled = torch.compile(layer.experts, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -259,7 +259,8 @@ def test_compiles_and_passes_opcheck(target):
     with torch.no_grad():
         assert_same(compiled(x, ids, w), expected[0])
 
-    weight, fields = layer.experts.gate_up_proj._packed(), _activation.fields(Activation("swiglu"))
+    weight = layer.experts.gate_up_proj._packed()
+    fields = _activation.fields(layer.experts.activation)
     tensors = (
         x.requires_grad_(),
         layer.experts.gate_up_proj_bias,

@@ -1,4 +1,8 @@
-"""A call of matmul, and its checks."""
+"""A call of matmul, and its checks.
+
+torch.compile traces these, and in 2.6 it lacks `|` on dicts, `zip` of unequal lengths and a named
+tuple's properties.
+"""
 
 import numbers
 from collections.abc import Mapping
@@ -9,7 +13,7 @@ from torch import Tensor
 
 from grouped_gemm import _checks as check
 from grouped_gemm.blaslt import _epilogues as epilogues
-from grouped_gemm.blaslt._epilogues import DEFAULT, EPILOGUES
+from grouped_gemm.blaslt._epilogues import DEFAULT
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)
@@ -35,7 +39,6 @@ class Call(NamedTuple):
     aux_dtype: torch.dtype
     algorithm: int | None
 
-    @property
     def batch(self) -> tuple[int, ...]:
         if self.sizes is not None:
             return ()
@@ -53,7 +56,7 @@ class Call(NamedTuple):
 
     def outputs(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and type of the result, and of what the epilogue returns."""
-        batch, m, n = self.batch, self.a.shape[-2], self.b.shape[-1]
+        batch, m, n = self.batch(), self.a.shape[-2], self.b.shape[-1]
         outputs = [((*batch, m, n), self.out_dtype)]
         for name in epilogues.find(self.epilogue).returns:
             dtype = {"relu_aux": torch.uint8, "gelu_aux": self.aux_dtype}.get(
@@ -96,8 +99,8 @@ def checked(
     scales = dict(zip(_SCALES, (scale_a, scale_b, scale_out), strict=True))
     if epilogue is None:
         epilogue = DEFAULT if bias is None else "BIAS"
-    elif not isinstance(epilogue, str) or epilogue not in EPILOGUES:
-        raise ValueError(f"epilogue is {epilogue!r}; expected one of {', '.join(EPILOGUES)}")
+    else:
+        epilogues.check_name(epilogue)
     _check_presence(epilogue, inputs, aux_dtype)
     for name, number in (("alpha", alpha), ("beta", 1 if beta is None else beta)):
         if not isinstance(number, numbers.Real):
@@ -113,7 +116,7 @@ def checked(
         *(out_dtype, aux_dtype or _wide(out_dtype), algorithm),
     )
     _check_scaling(call)
-    given = {name: x for name, x in ({"c": c} | inputs | scales).items() if x is not None}
+    given = {name: x for name, x in {"c": c, **inputs, **scales}.items() if x is not None}
     _check_tensors(call, given)
     return call
 
@@ -126,7 +129,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _check_scaling(call: Call) -> None:
     dtype = call.a.dtype
     if dtype.itemsize > 1:
-        scaled = {name: getattr(call, name) for name in _SCALES} | {"batch_sizes": call.sizes}
+        scaled = {**{name: getattr(call, name) for name in _SCALES}, "batch_sizes": call.sizes}
         _refuse_given(f"the operands are {dtype}, and not FP8 or int8", scaled)
     elif dtype == torch.int8 or call.sizes is not None:
         _refuse_given("int8 and batch_sizes allow only scales and a bias", call.extras())
@@ -171,10 +174,10 @@ def _check_tensors(call: Call, given: dict[str, Tensor]) -> None:
     types = {"relu_aux": (torch.uint8,), "c": (a.dtype, call.out_dtype)}
     if call.out_dtype in FP8:
         types["c"] = (torch.bfloat16, torch.float16)
-    types |= dict.fromkeys(_SCALES, (torch.float32,))
+    types.update(dict.fromkeys(_SCALES, (torch.float32,)))
     for name, value in given.items():
         check.tensor(name, value, types.get(name, check.FLOATS))
-    named = {"a": a, "b": b} | given
+    named = {"a": a, "b": b, **given}
     for name, value in named.items():
         check.device(name, value, a.device)
     check.detached(named, "blaslt.matmul")
@@ -204,16 +207,16 @@ def _check_operand_shapes(call: Call) -> list[tuple[str, int]]:
         return [("E", b.shape[0])]
     check.shape("a", a, [("batch", None)] * (a.dim() - 2) + [("M", None), ("K", None)])
     check.shape("b", b, [("batch", None)] * (b.dim() - 2) + [("K", a.shape[-1]), ("N", None)])
-    pairs = zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False)
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        raise ValueError(
-            f"b has shape {list(b.shape)}; expected a batch that broadcasts with a's, "
-            f"{list(a.shape[:-2])}"
-        )
-    return [("batch", size) for size in call.batch]
+    for i in range(3, min(a.dim(), b.dim()) + 1):
+        if a.shape[-i] != b.shape[-i] and 1 not in (a.shape[-i], b.shape[-i]):
+            raise ValueError(
+                f"b has shape {list(b.shape)}; expected a batch that broadcasts with a's, "
+                f"{list(a.shape[:-2])}"
+            )
+    return [("batch", size) for size in call.batch()]
 
 
 def _check_broadcasts(name: str, value: Tensor, shape: list[int]) -> None:
-    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.dim() > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+    last = range(-value.dim(), 0)
+    if value.dim() > len(shape) or [i for i in last if value.shape[i] not in (1, shape[i])]:
         raise ValueError(f"{name} has shape {list(value.shape)}; expected one that fits {shape}")

@@ -16,31 +16,36 @@ class Epilogue(NamedTuple):
     returns: tuple[str, ...] = ()
 
 
-EPILOGUES: Mapping[str, Epilogue] = MappingProxyType(
-    {
-        "BIAS": Epilogue("P + bias", ("bias",)),
-        "RELU": Epilogue("relu(P)"),
-        "RELU_BIAS": Epilogue("relu(P + bias)", ("bias",)),
-        "RELU_AUX": Epilogue("relu(P)", (), ("relu_aux",)),
-        "RELU_AUX_BIAS": Epilogue("relu(P + bias)", ("bias",), ("relu_aux",)),
-        "GELU": Epilogue("gelu(P)"),
-        "GELU_BIAS": Epilogue("gelu(P + bias)", ("bias",)),
-        "GELU_AUX": Epilogue("gelu(P)", (), ("gelu_aux",)),
-        "GELU_AUX_BIAS": Epilogue("gelu(P + bias)", ("bias",), ("gelu_aux",)),
-        "DRELU": Epilogue("P * mask(relu_aux)", ("relu_aux",)),
-        "DRELU_BGRAD": Epilogue("P * mask(relu_aux)", ("relu_aux",), ("drelu_bgrad",)),
-        "DGELU": Epilogue("P * gelu'(gelu_aux)", ("gelu_aux",)),
-        "DGELU_BGRAD": Epilogue("P * gelu'(gelu_aux)", ("gelu_aux",), ("dgelu_bgrad",)),
-        "BGRADA": Epilogue("P", (), ("bgrada",)),
-        "BGRADB": Epilogue("P", (), ("bgradb",)),
-    }
-)
+_TABLE = {
+    "BIAS": Epilogue("P + bias", ("bias",)),
+    "RELU": Epilogue("relu(P)"),
+    "RELU_BIAS": Epilogue("relu(P + bias)", ("bias",)),
+    "RELU_AUX": Epilogue("relu(P)", (), ("relu_aux",)),
+    "RELU_AUX_BIAS": Epilogue("relu(P + bias)", ("bias",), ("relu_aux",)),
+    "GELU": Epilogue("gelu(P)"),
+    "GELU_BIAS": Epilogue("gelu(P + bias)", ("bias",)),
+    "GELU_AUX": Epilogue("gelu(P)", (), ("gelu_aux",)),
+    "GELU_AUX_BIAS": Epilogue("gelu(P + bias)", ("bias",), ("gelu_aux",)),
+    "DRELU": Epilogue("P * mask(relu_aux)", ("relu_aux",)),
+    "DRELU_BGRAD": Epilogue("P * mask(relu_aux)", ("relu_aux",), ("drelu_bgrad",)),
+    "DGELU": Epilogue("P * gelu'(gelu_aux)", ("gelu_aux",)),
+    "DGELU_BGRAD": Epilogue("P * gelu'(gelu_aux)", ("gelu_aux",), ("dgelu_bgrad",)),
+    "BGRADA": Epilogue("P", (), ("bgrada",)),
+    "BGRADB": Epilogue("P", (), ("bgradb",)),
+}
+# For users. torch.compile in 2.6 cannot look into a proxy, so calls read the table itself.
+EPILOGUES: Mapping[str, Epilogue] = MappingProxyType(_TABLE)
 DEFAULT = "DEFAULT"
 _MASK_UNIT = 128  # bits, to which a row of the ReLU's mask is padded
 
 
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name not in _TABLE:
+        raise ValueError(f"epilogue is {name!r}; expected one of {', '.join(_TABLE)}")
+
+
 def find(name: str) -> Epilogue:
-    return Epilogue("P") if name == DEFAULT else EPILOGUES[name]
+    return Epilogue("P") if name == DEFAULT else _TABLE[name]
 
 
 def is_matrix(name: str) -> bool:

@@ -13,7 +13,7 @@ from grouped_gemm.dispatch.vendor import Finish, Matmul
 
 def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     """The library's matmul for a call that is not empty, and the outputs that it will fill."""
-    a, b, batch = call.a, call.b, call.batch
+    a, b, batch = call.a, call.b, call.batch()
     if a.shape[-1] < 2:  # the library takes no empty matrix, and its derivatives no K = 1
         a, b = alignment.padded(a, 2), alignment.padded(b, 0, 2)
 

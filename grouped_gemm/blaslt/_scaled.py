@@ -94,7 +94,7 @@ def _library_finishes(call: Call) -> bool:
     bf16, fp16 = torch.bfloat16, torch.float16
     bias_types = {bf16: [bf16], fp16: [fp16], torch.float8_e4m3fn: [bf16, fp16]}  # by the result's
     return call.out_dtype in bias_types and (
-        call.bias is None or (call.bias.dtype in bias_types[call.out_dtype] and not call.batch)
+        call.bias is None or (call.bias.dtype in bias_types[call.out_dtype] and not call.batch())
     )
 
 

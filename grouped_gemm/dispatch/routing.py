@@ -7,7 +7,6 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from grouped_gemm.dispatch import _extension, machine
 from grouped_gemm.dispatch._extension import raw
@@ -99,7 +98,7 @@ def unmarked(rows: Tensor) -> Tensor:
 
 def _by_slot(ordered: Tensor, rows: Tensor) -> Tensor:
     """A dropped slot reads a row of zeros, put first so that a row past the end stays an error."""
-    return F.pad(ordered, (0, 0, 1, 0))[rows.clamp(min=-1) + 1]
+    return torch.cat([ordered.new_zeros(1, ordered.shape[1]), ordered])[rows.clamp(min=-1) + 1]
 
 
 def _lines(matrix: Tensor) -> Tensor:

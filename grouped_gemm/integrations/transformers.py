@@ -56,7 +56,10 @@ def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
         name = _function(experts)
         return Activation(name) if name else experts.act_fn
     gate = experts._apply_gate
-    home = getattr(gate, "__module__", None) or ""
+    if "_apply_gate" in experts.__dict__:
+        return gate
+    # Through the class, since torch.compile in 2.6 and 2.7 cannot ask a bound method.
+    home = getattr(type(experts)._apply_gate, "__module__", None) or ""
     known = _GATES.get(home.rpartition(".")[2]) if home.startswith("transformers.") else None
     named = known(experts) if known else None
     return gate if named is None else named
