@@ -58,7 +58,9 @@ def test_the_cxx_activation_is_the_python_one(host_code, activation, meaning, ra
         pair = [up, x] if named.order == "up_first" else [x, up]
         return named(torch.stack(pair, -1))[:, 0]
 
-    expected, _ = with_gradients(python, [x.double(), up.double()], torch.ones_like(x))
+    # At the limit itself we pass the gradient on, which torch's clamp does only up to 2.13.
+    inside = [t.double() * (1 - 1e-12) for t in (x, up)]
+    expected, _ = with_gradients(python, inside, torch.ones_like(x))
     count = 3 if named.gated else 2
     torch.testing.assert_close(
         actual[:count, :-1], torch.stack(expected)[:count, :-1].float(), rtol=1e-4, atol=1e-5
