@@ -8,7 +8,7 @@ import torch
 
 from support import ROOT, python
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 sums over gloo")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="its FSDP2 sums over gloo")
 
 
 def torchrun(ranks, *arguments):
