@@ -56,6 +56,12 @@ def test_a_round_trip_and_its_gradients(device, top_k, limit):
     torch.testing.assert_close(plain, x * kept.sum(1, True))
 
 
+def test_autocast_leaves_another_type_alone(device):
+    x = torch.randn(4, 8, device=device).half()
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(unpermute(*permute(x, torch.tensor([[1], [0], [1], [0]], device=device))), x)
+
+
 def test_no_tokens(device):
     rows, row_map = permute(torch.ones(0, 8, device=device), torch.ones(0, 2, device=device).int())
     assert unpermute(rows, row_map, torch.ones(0, 2, device=device)).shape == (0, 8)

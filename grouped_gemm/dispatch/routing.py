@@ -98,7 +98,9 @@ def unmarked(rows: Tensor) -> Tensor:
 
 def _by_slot(ordered: Tensor, rows: Tensor) -> Tensor:
     """A dropped slot reads a row of zeros, put first so that a row past the end stays an error."""
-    return torch.cat([ordered.new_zeros(1, ordered.shape[1]), ordered])[rows.clamp(min=-1) + 1]
+    padded = ordered.new_zeros(ordered.shape[0] + 1, ordered.shape[1])
+    padded[1:] = ordered
+    return padded[rows.clamp(min=-1) + 1]
 
 
 def _lines(matrix: Tensor) -> Tensor:
