@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from grouped_gemm.dispatch.problem import Problem
 
@@ -124,10 +123,8 @@ def padded(x: Tensor, *amounts: int) -> Tensor:
     """With that many zeros at the end of the last dimension, of the one before it, and so on."""
     if not any(amounts):
         return x
-    if x.numel() == 0:  # F.pad in torch 2.6 and 2.7 refuses to leave a dimension empty
-        ends = (0,) * (x.dim() - len(amounts)) + amounts[::-1]
-        return x.new_zeros([size + end for size, end in zip(x.shape, ends, strict=True)])
-    sides = [side for end in amounts for side in (0, end)]
-    if x.element_size() == 1:  # F.pad has no FP8
-        return F.pad(x.view(torch.uint8), sides).view(x.dtype)
-    return F.pad(x, sides)
+    # F.pad has no FP8, and in torch 2.6 and 2.7 refuses to leave a dimension empty.
+    ends = (0,) * (x.dim() - len(amounts)) + amounts[::-1]
+    result = x.new_zeros([size + end for size, end in zip(x.shape, ends, strict=True)])
+    result[tuple(slice(size) for size in x.shape)] = x
+    return result
