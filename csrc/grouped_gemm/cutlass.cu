@@ -10,18 +10,17 @@ __device__ int64_t line_stride(const Stack& matrix, bool row_major) {
 }
 
 __global__ void fill_arguments(const Problem problem, const ProblemList list, const Arguments to) {
-  const int group = group_of_warp();
+  const auto [group, start, size, rank] = place_group(problem);
   if (group >= list.groups) return;
-  const GroupPlace place = place_group(problem, group);
   const bool unused = group == problem.groups();
-  const auto [a, b, out, bias] = problem.product(group, place.start, place.size);
+  const auto [a, b, out, bias] = problem.product(group, start, size);
   // A depth of 0 gives zeros, which there is no need to add.
   const int depth = unused ? 0 : a.columns;
   const int rows = depth == 0 && problem.accumulate ? 0 : out.rows;
 
-  for (int band = WarpLanes::index(); band < list.bands; band += WarpLanes::kCount) {
+  for (int band = 0; band < list.bands; ++band) {
     // Tiles are dealt round robin, so the longest go first, and none is left for the end.
-    const int i = (problem.trans_a ? place.rank : group) * list.bands + band;
+    const int i = (problem.trans_a ? rank : group) * list.bands + band;
     const int column = band * list.band_columns;
     to.shapes[i][0] = rows;
     to.shapes[i][1] = lesser<int>(list.band_columns, out.columns - column);
@@ -51,7 +50,7 @@ void gmm(const Problem& problem) {
   const Arguments arguments{
       n,       shapes,      pointers,        pointers + n,   pointers + 2 * n, pointers + 3 * n,
       strides, strides + n, strides + 2 * n, strides + 3 * n};
-  fill_arguments<<<divide_up(list.groups, kPlaceWarps), kPlaceThreads, 0,
+  fill_arguments<<<divide_up(list.groups, kPlaceThreads), kPlaceThreads, 0,
                    static_cast<cudaStream_t>(problem.stream)>>>(problem, list, arguments);
   check(cudaGetLastError(), "filling CUTLASS's arguments");
   (problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16)(problem, arguments);

@@ -1,46 +1,51 @@
-// Where a group lies among the others, for the back ends whose set-up has a warp for each group.
+// Where a group lies among the others, for the back ends whose set-up has a thread for each group.
 #pragma once
 
-#include "cutlass_extensions/scheduler/warp_lanes.cuh"
+#include <cub/block/block_scan.cuh>
+
 #include "grouped_gemm/problem.hpp"
 
 namespace grouped_gemm {
 
 inline constexpr int kPlaceThreads = 256;
-inline constexpr int kPlaceWarps = kPlaceThreads / WarpLanes::kCount;
 
 struct GroupPlace {
-  int start, size;
-  int rank;  // among the groups by falling size
+  int group, start, size;
+  int rank;  // the group's index, were each block's groups sorted by falling size
 };
 
-__device__ inline int group_of_warp() {
-  return blockIdx.x * kPlaceWarps + threadIdx.x / WarpLanes::kCount;
-}
-
-// Group `problem.groups()` is the unused rows. Traps on bad sizes. Each warp reads all sizes, which
-// is quadratic but needs no sort, no scratch and no second launch.
-__device__ inline GroupPlace place_group(const Problem& problem, int group) {
+// Called by whole blocks. Group `problem.groups()` is the unused rows. Traps on bad sizes. Each
+// block totals all sizes by itself, which needs no scratch and no second launch.
+__device__ inline GroupPlace place_group(const Problem& problem) {
+  using Scan = cub::BlockScan<int64_t, kPlaceThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scans[3];
+  __shared__ int block_sizes[kPlaceThreads];
   const GroupSizes sizes = problem.group_sizes();
-  const int groups = problem.groups();
-  const int64_t rows = problem.a.rows, size = group < groups ? sizes[group] : 0;
-  int64_t start = 0, total = 0, rank = 0;
-  bool valid = true;
-  for (int other = WarpLanes::index(); other < groups; other += WarpLanes::kCount) {
-    const int64_t other_size = sizes[other];
-    valid &= other_size >= 0 && other_size <= rows;
-    if (!valid) break;
-    total += other_size;
-    if (other < group) start += other_size;
-    rank += other_size > size || (other_size == size && other < group);
+  const int groups = problem.groups(), first = blockIdx.x * kPlaceThreads;
+  const int group = first + threadIdx.x;
+
+  int64_t earlier = 0, all = 0;
+#pragma unroll 8
+  for (int other = threadIdx.x; other < groups; other += kPlaceThreads) {
+    const unsigned other_size = sizes.saturated(other);
+    all += other_size;
+    earlier += other < first ? other_size : 0;
   }
-  auto sum = [](int64_t value) {
-    return __shfl_sync(WarpLanes::kAll, WarpLanes::inclusive_sum(value), WarpLanes::kCount - 1);
-  };
-  total = sum(total);
-  WarpLanes::require(valid && total <= rows);
-  return {static_cast<int>(sum(start)), static_cast<int>(group < groups ? size : rows - total),
-          static_cast<int>(sum(rank))};
+  const int size = group < groups ? sizes.saturated(group) : 0;
+  block_sizes[threadIdx.x] = size;
+  int64_t unused, total, block_start, start;
+  Scan(scans[0]).ExclusiveSum(all, unused, total);
+  Scan(scans[1]).ExclusiveSum(earlier, unused, block_start);
+  Scan(scans[2]).ExclusiveSum(int64_t{size}, start);
+  if (total > problem.a.rows) __trap();
+  __syncthreads();
+
+  int rank = first;
+  for (int other = 0; other < lesser(kPlaceThreads, groups - first); ++other) {
+    rank += block_sizes[other] > size || (block_sizes[other] == size && first + other < group);
+  }
+  return {group, static_cast<int>(block_start + start),
+          static_cast<int>(group < groups ? size : problem.a.rows - total), rank};
 }
 
 }  // namespace grouped_gemm

@@ -8,10 +8,8 @@ namespace grouped_gemm::grouped_mm {
 namespace {
 
 __global__ void find_ends_kernel(const Problem problem) {
-  const int group = group_of_warp();
-  if (group >= problem.groups()) return;
-  const GroupPlace place = place_group(problem, group);
-  if (WarpLanes::index() == 0) static_cast<int*>(problem.scratch)[group] = place.start + place.size;
+  const auto [group, start, size, rank] = place_group(problem);
+  if (group < problem.groups()) static_cast<int*>(problem.scratch)[group] = start + size;
 }
 
 // A row of blocks for each of out's matrices.
@@ -33,7 +31,7 @@ __global__ void zero_gaps_kernel(const Problem problem) {
 }  // namespace
 
 void find_ends(const Problem& problem) {
-  find_ends_kernel<<<divide_up(problem.groups(), kPlaceWarps), kPlaceThreads, 0,
+  find_ends_kernel<<<divide_up(problem.groups(), kPlaceThreads), kPlaceThreads, 0,
                      static_cast<cudaStream_t>(problem.stream)>>>(problem);
   check(cudaGetLastError(), "finding the groups' ends");
 }
