@@ -14,13 +14,15 @@ using blaslt::check;
 using grouped_gemm::check;
 
 constexpr int kStreams = 4;
-constexpr size_t kLaneBytes = kWorkspaceBytes / kStreams;
 // A call costs the host more time than a small expert costs the GPU. From this many experts on,
 // each lane therefore makes its calls from a thread of its own.
 constexpr size_t kThreadedExperts = 16;
 // To fill the GPU with one small expert, the library takes small, slow tiles. Below this many
 // FLOPs on average, it plans for half of the SMs, and the other lanes fill the rest.
 constexpr double kSmallExpert = 12e9;
+// A larger expert fills the GPU but for its last wave. One more lane fills that, and four are
+// slower.
+constexpr int kLargeExpertStreams = 2;
 
 // A stream, with all that it needs to run matmuls. hipBLASLt wants a handle for each stream.
 struct Lane {
@@ -43,18 +45,18 @@ class Device {
     check(GPU_CALL(EventCreateWithFlags)(&event_, GPU(EventDisableTiming)), "creating an event");
   }
 
-  // Deals the matmuls over the lanes, forked from the caller's stream and joined to it.
-  void run(const std::vector<Matmul>& matmuls, const Problem& problem) {
+  // Deals the matmuls over that many lanes, forked from the caller's stream and joined to it.
+  void run(const std::vector<Matmul>& matmuls, int lanes, const Problem& problem) {
     std::lock_guard lock(mutex_);
     const auto caller = static_cast<GPU(Stream_t)>(problem.stream);
-    const int used = std::min<size_t>(kStreams, matmuls.size());
+    const int used = std::min<size_t>(lanes, matmuls.size());
     for (int i = 0; i < used; ++i) order(caller, lanes_[i].stream);
 
     std::future<void> enqueued[kStreams];
     for (int i = used - 1; i >= 0; --i) {
       std::packaged_task<void()> task([&, i] {
         check(GPU_CALL(SetDevice)(problem.device), "selecting the device");
-        void* workspace = static_cast<char*>(problem.scratch) + i * kLaneBytes;
+        void* workspace = static_cast<char*>(problem.scratch) + i * (kWorkspaceBytes / lanes);
         for (size_t j = i; j < matmuls.size(); j += used) lanes_[i].run(matmuls[j], workspace);
       });
       if (i > 0 && matmuls.size() >= kThreadedExperts) {
@@ -121,10 +123,11 @@ void gmm(const Problem& problem, const Finish& finish) {
   if (!problem.trans_a) zero(problem.out.row_range(start, problem.out.rows - start), problem);
 
   const double flops = 2.0 * start * problem.a.columns * problem.b.columns;
-  const bool small = matmuls.size() >= kThreadedExperts && flops < kSmallExpert * matmuls.size();
-  const int sms = small ? count_sms(problem.device) / 2 : 0;
-  for (Matmul& matmul : matmuls) matmul.sms = sms, matmul.workspace_bytes = kLaneBytes;
-  device_of(problem).run(matmuls, problem);
+  const bool small = flops < kSmallExpert * matmuls.size();
+  const int sms = small && matmuls.size() >= kThreadedExperts ? count_sms(problem.device) / 2 : 0;
+  const int lanes = small ? kStreams : kLargeExpertStreams;
+  for (Matmul& matmul : matmuls) matmul.sms = sms, matmul.workspace_bytes = kWorkspaceBytes / lanes;
+  device_of(problem).run(matmuls, lanes, problem);
 }
 
 }  // namespace grouped_gemm::blaslt
