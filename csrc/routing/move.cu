@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
       on.require(highest);
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (rows[j] >= 0) loaded[j] = on.in_sorted(rows[j], vector);
+        if (rows[j] >= 0) loaded[j] = read_once(on.in_sorted(rows[j], vector));
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
