@@ -21,6 +21,7 @@ from support import (
     each_kernel,
     each_mode,
     flags,
+    on_hopper,
     operands,
     poison_free_memory,
     reference_gmm,
@@ -138,6 +139,22 @@ def test_edge_broadcast_inputs(target):
     a = target.randn(1, 16).expand(sum(SIZES), 16)
     b = target.randn(1, 16, 24).expand(len(SIZES), 16, 24)
     check(target, "plain", SIZES, [a, b, *(x.expand(len(SIZES), 24) for x in target.biases(1, 1))])
+
+
+@each_kernel
+@pytest.mark.parametrize("experts", [255, 256, 257, 700])
+def test_experts_across_the_blocks_that_place_them(target, experts):
+    sizes = [expert * 7 % 5 for expert in range(experts)]
+    check(target, "plain", sizes, operands(target, "plain", sizes, 16, 24, 3))
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("mode", "sizes", "k", "n"),
+    [("trans_b", [700, 0, 30, 1500], 8456, 4096), ("trans_a", [9000, 100, 0, 8500], 2048, 2048)],
+)
+def test_tiles_deep_enough_to_start_in_waves(target, mode, sizes, k, n):
+    check(target, mode, sizes, operands(target, mode, sizes, k, n, 200))
 
 
 @each_backend

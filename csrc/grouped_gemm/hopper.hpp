@@ -1,5 +1,5 @@
 // The `hopper` back end, and its fused products. All tensors are on the device and addressable by
-// TMA; b may be transposed unless trans_a. The scratch holds one int.
+// TMA; b may be transposed unless trans_a. The scratch holds two ints.
 #pragma once
 
 #include "cutlass_extensions/epilogue/activation.hpp"

@@ -51,19 +51,19 @@ void launch_with(const Problem& problem, const Gather& gather,
                   static_cast<int>(problem.bias.columns),
                   slabs};
   const bool few = tiling.most_tiles() <= count_sms(problem.device);  // two for each cluster
-  int* counter = few ? nullptr : static_cast<int*>(problem.scratch);
+  auto* claims = few ? nullptr : static_cast<Claims*>(problem.scratch);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
     loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));
   }
   const typename K::Params params{{loader, gather_params<Config>(problem, gather)},
                                   {store, bias},
-                                  {tiling, problem.group_sizes(rows), counter}};
+                                  {tiling, problem.group_sizes(rows), claims}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
 
-  if (counter) {
-    check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(problem.stream)),
+  if (claims) {
+    check(cudaMemsetAsync(claims, 0, sizeof(Claims), static_cast<cudaStream_t>(problem.stream)),
           "zeroing the tile counter");
   }
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);

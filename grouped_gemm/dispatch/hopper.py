@@ -11,7 +11,7 @@ from grouped_gemm.dispatch.problem import Problem
 
 READS_SIZES_ON_HOST = False
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
-_COUNTER_BYTES = 4
+_COUNTER_BYTES = 8
 
 
 def unavailability(device: torch.device) -> str | None:

@@ -1,5 +1,6 @@
 """The GPU back ends beside other work, at scale, out of memory, and over many calls."""
 
+import contextlib
 import gc
 import math
 import os
@@ -13,7 +14,7 @@ import torch
 
 from grouped_gemm import gmm, moe, quantize
 from layer_support import weights
-from support import BF16, assert_same, targets, with_gradients
+from support import BF16, assert_same, on_hopper, targets, with_gradients
 
 KERNELS = [(name, "cuda", BF16) for name in ("hopper", "cutlass")]
 each_kernel = targets(*KERNELS)
@@ -75,6 +76,7 @@ def test_several_threads_and_streams_at_once(target):
         assert list(pool.map(work, steps, expected)) == [0] * 4
 
 
+HELD = 24
 HOLDER = """
 extern "C" __global__ void hold(int* sink) {
   __shared__ volatile int room[12000];
@@ -85,20 +87,44 @@ extern "C" __global__ void hold(int* sink) {
 """
 
 
-@each_kernel
-@each_weight
-@pytest.mark.skipif(not hasattr(torch.cuda, "_compile_kernel"), reason="needs torch's NVRTC")
-def test_the_kernels_finish_while_another_holds_some_sms(target, format):
-    step, stream = make_step(target, format), torch.cuda.Stream()
+@contextlib.contextmanager
+def held_sms():
+    if not hasattr(torch.cuda, "_compile_kernel"):
+        pytest.skip("needs torch's NVRTC")
     hold, sink = torch.cuda._compile_kernel(HOLDER, "hold"), torch.zeros(1, device="cuda").int()
-    expected = step()
-    differences(step, expected, 1).item()  # loading a kernel would wait for the holder
-    with torch.cuda.stream(stream):
-        hold(grid=(24, 1, 1), block=(1024, 1, 1), args=[sink])
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        hold(grid=(HELD, 1, 1), block=(1024, 1, 1), args=[sink])
     time.sleep(0.05)
-    assert differences(step, expected, 1).item() == 0
+    yield
     assert not stream.query()
     stream.synchronize()
+
+
+@each_kernel
+@each_weight
+def test_the_kernels_finish_while_another_holds_some_sms(target, format):
+    step = make_step(target, format)
+    expected = step()
+    differences(step, expected, 1).item()  # loading a kernel would wait for the holder
+    with held_sms():
+        assert differences(step, expected, 1).item() == 0
+
+
+@on_hopper
+def test_waves_do_not_wait_for_clusters_that_are_kept_out(target):
+    a, b = target.randn(4 * 3072, 16_384), target.randn(4, 16_384, 4096)
+    sizes = target.sizes([3072] * 4)
+
+    def seconds():
+        began = time.perf_counter()
+        for _ in range(20):
+            gmm(a, b, sizes)
+        torch.cuda.current_stream().synchronize()
+        return time.perf_counter() - began
+
+    alone, sms = min(seconds(), seconds()), torch.cuda.get_device_properties().multi_processor_count
+    with held_sms():  # each takes its cluster's other SM too
+        assert seconds() <= alone * sms / (sms - 2 * HELD)
 
 
 def cost(step):

@@ -54,7 +54,7 @@ struct KernelConfig {
   static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
 
   static constexpr int kClusterSize = 2;
-  static constexpr int kBand = 8;  // column tiles that are walked together, to keep them in L2
+  static constexpr int kBand = 12;  // column tiles that are walked together, to keep them in L2
 
   static_assert(kMaxWidth % kWidthStep == 0);
   GG_HOST_DEVICE static int max_width() { return kMaxWidth; }

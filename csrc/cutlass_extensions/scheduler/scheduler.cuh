@@ -6,6 +6,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "cutlass_extensions/kernel/config.hpp"
+#include "cutlass_extensions/scheduler/claims.cuh"
 #include "cutlass_extensions/scheduler/cursor.hpp"
 #include "cutlass_extensions/scheduler/warp_lanes.cuh"
 
@@ -18,16 +19,18 @@ struct Scheduler {
   static_assert(kSlots % kConsumers == 0, "the consumers read alternate slots");
   // The next tile is claimed this many stages before the loader needs it: soon enough to hide the
   // atomic, and late enough for neighbouring tiles to start together.
-  static constexpr int kLead = 8;
+  static constexpr int kLead = 16;
+  // See Claims. Beside a gathering warpgroup, this warp lacks the registers.
+  static constexpr bool kWaves = Config::kGatherWarps == 0;
   using Barrier = cutlass::arch::ClusterBarrier;
   using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 
   struct Params {
     Tiling<Config> tiling;
     GroupSizes sizes;
-    // Zeroed before the launch. With tiles dealt round robin instead, clusters drift apart until
-    // they no longer share operands in L2. Null does just that, for too few tiles to drift.
-    int* counter;
+    // With tiles dealt round robin instead, clusters drift apart until they no longer share
+    // operands in L2. Null does just that, for too few tiles to drift.
+    Claims* claims;
   };
 
   struct Storage {
@@ -52,18 +55,24 @@ struct Scheduler {
     const int clusters = gridDim.x / Config::kClusterSize;
     int index = blockIdx.x / Config::kClusterSize;
     int step = 0;
+    auto claims_here = [&] { return params.claims && WarpLanes::index() == 0; };
+    if (kWaves && claims_here()) params.claims->join();
     for (unsigned serial = 0;; ++serial) {
       Tile tile = cursor.seek(index);
       if (tile.width == 0) {
         for (int turn = 0; turn < kConsumers; ++turn) post(storage, serial + turn, tile);
         return;
       }
+      if (kWaves && serial > 0 && tile.depth > Claims::kLongDepth && claims_here()) {
+        params.claims->await_wave(index - clusters, tile.depth);
+      }
+      if (kWaves) __syncwarp();
       tile.step = step;
       step = (step + divide_up(tile.depth, Config::kStageDepth)) % (2 * Config::kStages);
       post(storage, serial, tile);
 
       Barrier::wait(&storage.wanted, serial % 2);
-      if (params.counter && WarpLanes::index() == 0) index = atomicAdd(params.counter, 1);
+      if (claims_here()) index = params.claims->make();
       index = clusters + WarpLanes::broadcast(index, 0);
     }
   }
