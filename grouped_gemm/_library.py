@@ -39,7 +39,7 @@ def define(
     ]
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or _needs_dispatcher(arguments, tensors):
+        if needs_dispatcher([arguments[i] for i in tensors if arguments[i] is not None]):
             return op(*arguments)
         return direct(*arguments)
 
@@ -47,23 +47,21 @@ def define(
     return call
 
 
-def _needs_dispatcher(arguments: Sequence[Any], tensors: list[int]) -> bool:
+def needs_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether a mode, a transform, a tracer or the profiler is watching, or a tensor is special."""
     c = torch._C
     if (
-        c._len_torch_dispatch_stack()
+        torch.compiler.is_compiling()
+        or c._len_torch_dispatch_stack()
         or c._is_torch_function_mode_enabled()
         or c._are_functorch_transforms_active()
         or c._is_tracing()
         or c._autograd._profiler_enabled()
     ):
         return True
-    for index in tensors:
-        x = arguments[index]
+    for x in tensors:
         # Meta tensors, and the zeros that autograd keeps no memory for, have no address.
-        if x is not None and not (
-            type(x) in _PLAIN and c._has_storage(x) and x.data_ptr() and not x.is_neg()
-        ):
+        if not (type(x) in _PLAIN and c._has_storage(x) and x.data_ptr() and not x.is_neg()):
             return True
     return False
 

@@ -61,6 +61,7 @@ def test_quick_races_only_ours_and_dense(capsys):
     [
         ("layer", ["layer"]),
         ("model", ["model"]),
+        ("host", ["call"]),
         ("dense", ["step"]),
         ("quantized-decode", ["T=1", "T=16", "T=128"]),
         ("quantized-forward", ["forward"]),

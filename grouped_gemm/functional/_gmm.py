@@ -7,6 +7,7 @@ from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
 from grouped_gemm._library import needs_gradient
 from grouped_gemm.functional import _activation as activations
+from grouped_gemm.functional import _shortcut
 from grouped_gemm.functional._activated import activated_product
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.functional._product import product, product_into
@@ -45,6 +46,12 @@ def gmm(
         accumulate: adds the result to `out`.
         backend: forces a back end, for the backward pass too.
     """
+    plain = bias is None and activation is None and out_dtype is None and out is None
+    if plain and backend is None and not accumulate:
+        result = _shortcut.product(a, b, batch_sizes, trans_a, trans_b)
+        if result is not None:
+            return result
+
     dtype = check.operands(a, {"a": a, "b": b, "bias": bias}, autocast=out is None)
     if not isinstance(b, Tensor) and not trans_b:
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")

@@ -1,0 +1,81 @@
+"""gmm's short path for plain calls does what the full one does, or leaves the call to it."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from grouped_gemm import dispatch, gmm
+from grouped_gemm.functional import _shortcut
+from support import MODES, assert_same, each_mode, flags, on_hopper, operands
+
+SIZES = [9, 0, 7]
+CHANGES = {
+    "none": lambda x: x,
+    "fewer rows": lambda x: x[1:],
+    "empty": lambda x: x[:0],
+    "narrower": lambda x: x[..., :-8].contiguous(),
+    "odd width": lambda x: x[..., :-1].contiguous(),
+    "one more dimension": lambda x: x[None],
+    "one less": lambda x: x[0],
+    "strided": lambda x: torch.stack([x, x], -1)[..., 0],
+    "transposed in memory": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "last two transposed": lambda x: x.mT.contiguous().mT if x.dim() > 1 else x,
+    "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "fp16": torch.Tensor.half,
+    "int32": torch.Tensor.int,
+    "on the CPU": torch.Tensor.cpu,
+    "a list": torch.Tensor.tolist,
+    "missing": lambda x: None,
+}
+
+
+def outcome(*arguments, **options):
+    try:
+        return gmm(*arguments, **options)
+    except (TypeError, ValueError) as error:
+        return repr(error)
+
+
+@on_hopper
+@each_mode
+def test_a_plain_call_takes_it(target, mode):
+    inputs = *operands(target, mode, SIZES, 16, 24), target.sizes(SIZES)
+    with mock.patch.object(dispatch, "run", side_effect=AssertionError):
+        result = gmm(*inputs, **flags(mode))
+    assert_same([result], [gmm(*inputs, **flags(mode), backend="hopper")])
+
+
+@on_hopper
+@pytest.mark.parametrize("change", CHANGES)
+@settings(max_examples=60)
+@given(st.data())
+def test_it_changes_no_result_and_no_error(target, change, data):
+    mode, n = data.draw(st.sampled_from(MODES)), data.draw(st.sampled_from([16, 20]))
+    inputs = [*operands(target, mode, SIZES, 16, n, 1), target.sizes(SIZES)]
+    changed = data.draw(st.integers(0, 2))
+    inputs[changed] = CHANGES[change](inputs[changed])
+    if change == "empty" and changed == 0:  # sizes past the rows would stop the kernel
+        inputs[2].zero_()
+    options = flags(mode) | data.draw(st.sampled_from([{}, {}, {"trans_b": True}]))
+
+    result = outcome(*inputs, **options)
+    with mock.patch.object(_shortcut, "product", return_value=None):
+        expected = outcome(*inputs, **options)
+    if isinstance(expected, str):
+        assert result == expected
+    else:
+        assert_same([result], [expected])
+        assert (result.dtype, result.stride()) == (expected.dtype, expected.stride())
+
+
+@on_hopper
+def test_autocast_and_the_environment_still_choose(target, monkeypatch):
+    inputs = *operands(target, "plain", SIZES, 16, 24), target.sizes(SIZES)
+    with torch.autocast("cuda", torch.float16):
+        assert gmm(*inputs).dtype == torch.float16
+    monkeypatch.setenv("GROUPED_GEMM_BACKEND", "cutlass")
+    with mock.patch.object(dispatch.BACKENDS["hopper"], "launch", side_effect=AssertionError):
+        gmm(*inputs)
