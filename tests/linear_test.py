@@ -175,6 +175,15 @@ def test_which_kernel_linear_takes(target, rows, activation, trains, expected, m
     assert ran == expected
 
 
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
+def test_a_pre_activation_is_overwritten_only_if_it_is_not_kept(name):
+    pre, activation = torch.randn(3, 8), Activation(name)
+    before, expected = pre.clone(), activation(pre)
+    assert_same(_activated.compose(pre, True, activation), [expected, before])
+    assert _activated.compose(pre, False, activation)[0] is pre
+    assert_same([pre], [expected])
+
+
 @on_hopper_in_both_types
 @pytest.mark.parametrize(("activation", "meaning", "ratio"), ACTIVATIONS[:-2])
 def test_edge_the_fused_dense_mlp(target, activation, meaning, ratio, large):

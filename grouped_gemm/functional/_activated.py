@@ -22,8 +22,10 @@ def allocate(
 
 
 def compose(pre: Tensor, keep: bool, activation: Activation) -> tuple[Tensor, Tensor]:
-    """Likewise from a pre-activation."""
-    return activation(pre).to(pre.dtype), pre if keep else pre.new_empty(0, pre.shape[1])
+    """Likewise from a pre-activation, which it may overwrite unless that is to be kept."""
+    if keep:
+        return activation(pre).to(pre.dtype), pre
+    return activations.consume(activation, pre), pre.new_empty(0, pre.shape[1])
 
 
 def hopper_takes(a: Tensor, width: int, activation: Activation, backend: str | None) -> bool:

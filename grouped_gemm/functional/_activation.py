@@ -18,6 +18,12 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": lambda x: torch.ops.aten.gelu_(x, approximate="tanh"),
+    "silu": lambda x: F.silu(x, inplace=True),
+}
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 _ORDERS = ("gate_first", "up_first", "interleaved")
 
@@ -109,6 +115,12 @@ def width(name: str, activation: object, n: int) -> int | None:
     if activation.gated and n % 2:
         raise ValueError(f"{name} has N = {n}; expected an even one for {activation.name}")
     return n // 2 if activation.gated else n
+
+
+def consume(activation: Activation, pre: Tensor) -> Tensor:
+    """The activation, in place where torch has one kernel for it, to take half the room in L2."""
+    in_place = _IN_PLACE.get(activation.name) if activation.alpha == 1 else None
+    return (in_place or activation)(pre).to(pre.dtype)
 
 
 def derivative(activation: Activation, pre: Tensor, grad: Tensor) -> Tensor:
