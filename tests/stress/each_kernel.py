@@ -1,12 +1,13 @@
-"""Launches each of our kernels on small, ragged problems. sanitizer_stress.py watches it."""
+"""`each_kernel.py PART DTYPE` launches our kernels on small, ragged problems, for a sanitizer."""
 
 import itertools
+import sys
 from unittest import mock
 
 import torch
 
-from grouped_gemm import gmm, mlp, moe, quantize
-from grouped_gemm.dispatch import dense, fused
+from grouped_gemm import gmm, moe, quantize
+from grouped_gemm.dispatch import dense, fused, hopper
 
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["cutlass", *["hopper"] * HOPPER]
@@ -21,6 +22,19 @@ def train(y):
     y.backward(torch.ones_like(y))
 
 
+def announcing_tma_stores(launch):
+    """initcheck does not see TMA write. So torch writes NaN there first, and none may be left."""
+
+    def checked(name, problem, *rest, **options):
+        by_tma = name in ("gmm", "quantized")
+        if by_tma:
+            problem.out.fill_(torch.nan)
+        launch(name, problem, *rest, **options)
+        assert not (by_tma and problem.out.isnan().any())
+
+    return checked
+
+
 def products(dtype):
     sizes, x = torch.tensor(SIZES, device="cuda"), randn(sum(SIZES) + 5, HIDDEN, dtype=dtype)
     weight = randn(len(SIZES), HIDDEN, INNER, dtype=dtype)
@@ -28,13 +42,17 @@ def products(dtype):
         for b in (weight, weight.mT.contiguous().mT):
             train(gmm(x, b, sizes, out_dtype=out_dtype, backend=backend))
         gmm(x, x, sizes, trans_a=True, out_dtype=out_dtype, backend=backend)
+    if HOPPER:  # deep tiles, and too many to do without claims
+        deep, wide = randn(1, 8200, dtype=dtype), randn(1, 8200, 8, dtype=dtype)
+        ones = torch.ones(133, dtype=torch.int32, device="cuda")
+        gmm(deep.expand(133, -1), wide.expand(133, -1, -1), ones)
+    if HOPPER and dtype == torch.bfloat16:
+        with mock.patch.object(torch, "_grouped_mm", in_place_of_torchs_op):
+            train(gmm(x, weight, sizes, backend="grouped_mm"))
 
 
-def around_torchs_op():
-    x, weight = (
-        randn(*s, dtype=torch.bfloat16) for s in [(300, HIDDEN), (len(SIZES), HIDDEN, INNER)]
-    )
-    train(gmm(x, weight, torch.tensor(SIZES, device="cuda"), backend="grouped_mm"))
+def in_place_of_torchs_op(a, b, offs):
+    return a.new_ones(*[len(offs)] * (b.dim() == 2), len(a), b.shape[-1])
 
 
 def layer_inputs(tokens, experts, dtype):
@@ -50,6 +68,15 @@ def gathering(in_load):
     return mock.patch.object(fused, "gathering", lambda *_: fused.Gathering(*[in_load] * 3))
 
 
+def dense_layer(x, weight):
+    """The dense mlp's two fused products, without the cuBLAS calls around them."""
+    code = fused.encode("gelu_tanh", None, 1, None, 0)
+    pre, hidden, grad_pre = (x.new_empty(len(x), INNER) for _ in range(3))
+    fused.activate(x, None, weight, None, dense.ONE_GROUP, code, None, pre, hidden)
+    sums = fused.differentiate_dense(x, weight, code, pre, grad_pre)
+    assert all(result.isfinite().all() for result in (hidden, grad_pre, sums))
+
+
 def layers(dtype):
     *routed, up, down = layer_inputs(200, 3, dtype)
     for in_load, turn in itertools.product(
@@ -57,8 +84,7 @@ def layers(dtype):
     ):
         with gathering(in_load):
             train(moe(*routed, turn(up), turn(down)))
-        with mock.patch.object(dense, "prefers_hopper", lambda *_: True):
-            train(mlp(routed[0], turn(up[0, :INNER]), turn(down[0]), activation="gelu_tanh"))
+        dense_layer(routed[0].detach(), turn(up[:1, :INNER].detach().mT))
     for backend in BACKENDS:  # the sort of many slots, and the search among many experts
         train(moe(*layer_inputs(700 if backend == "cutlass" else 9, 70, dtype), backend=backend))
 
@@ -75,17 +101,14 @@ def quantised(dtype):
         for rows, n, k in [(2, 40, 1100), (64, 13_000, 64)][: 1 + (backend == "cutlass")]:
             weight = quantize(randn(1, n, k, dtype=dtype), format, group_size, symmetric=symmetric)
             options = {"trans_b": True, "out_dtype": torch.float32, "backend": backend}
-            gmm(randn(rows, k, dtype=dtype), weight, torch.tensor([rows]), **options)
+            # initcheck takes a cp.async of 8 bytes for one of 16, so those exist too.
+            x = randn(rows, k + -k % 8, dtype=dtype)[:, :k]
+            gmm(x, weight, torch.tensor([rows]), **options)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for dtype, part in itertools.product(
-        (torch.bfloat16, torch.float16), (products, layers, quantised)
-    ):
-        part(dtype)
-        torch.cuda.synchronize()
-        print(part.__name__, dtype, flush=True)
-    if HOPPER:  # last, since it fails under racecheck
-        around_torchs_op()
-        torch.cuda.synchronize()
+    hopper.launch = announcing_tma_stores(hopper.launch)
+    part, dtype = sys.argv[1:]
+    globals()[part](getattr(torch, dtype))
+    torch.cuda.synchronize()

@@ -10,18 +10,22 @@ import pytest
 
 from support import ROOT
 
+KERNELS = Path(__file__).with_name("each_kernel.py")
+
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_the_sanitizer_finds_nothing(tool, tmp_path):
+@pytest.mark.parametrize("part", ["products", "layers", "quantised"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_sanitizer_finds_nothing(tool, part, dtype, tmp_path):
     log = tmp_path / f"{tool}.log"
     options = ["--tool", tool, "--error-exitcode", "1", "--log-file", log, "--show-backtrace", "no"]
     options += ["--print-limit", "5000"]
     if tool != "initcheck":  # which has to see torch's kernels write
         options += ["--kernel-name", "kns=grouped_gemm"]
     run = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, Path(__file__).with_name("each_kernel.py")],
+        ["compute-sanitizer", *options, sys.executable, KERNELS, part, dtype],
         env=os.environ | {"PYTHONPATH": str(ROOT), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         check=False,
     )
