@@ -62,31 +62,40 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
 }
 
 // A thread has kInFlight loads under way. More than k would only cost registers, and so threads.
+// Without a number of blocks to aim for, ptxas saves registers by making one load at a time.
 template <class On, int kInFlight>
-__global__ void __launch_bounds__(kThreads) combine_rows(const On on) {
+__global__ void __launch_bounds__(kThreads, kInFlight > 4 ? 3 : 4) combine_rows(const On on) {
+  // Held as a Vector, each 16-bit value would take a register of its own.
+  using Packed = std::conditional_t<sizeof(typename On::Vector) == 16, uint4, typename On::Vector>;
   for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
     const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
     const int vector = i - token * on.vectors();
     typename On::Sum sums[On::kCount] = {};
     for (int64_t slot = token * on.top_k; slot < end; slot += kInFlight) {
-      int rows[kInFlight];
-      typename On::Vector loaded[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) rows[j] = slot + j < end ? on.rows[slot + j] : -1;
-      int highest = -1;
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) highest = max(highest, rows[j]);
-      on.require(highest);
+      int rows[kInFlight], highest = -1;
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (rows[j] >= 0) loaded[j] = read_once(on.in_sorted(rows[j], vector));
+        rows[j] = slot + j < end ? on.rows[slot + j] : -1;
+        highest = max(highest, rows[j]);
+      }
+      on.require(highest);
+      Packed loaded[kInFlight] = {};
+      typename On::Sum weights[kInFlight] = {};
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (rows[j] >= 0) {
+          loaded[j] = read_once(reinterpret_cast<const Packed&>(on.in_sorted(rows[j], vector)));
+        }
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (rows[j] < 0) continue;
-        const auto weight = on.weight(slot + j);
+        if (rows[j] >= 0) weights[j] = on.weight(slot + j);
+      }
 #pragma unroll
-        for (int e = 0; e < On::kCount; ++e) sums[e] += weight * loaded[j][e];
+      for (int j = 0; j < kInFlight; ++j) {
+        const auto& values = reinterpret_cast<const typename On::Vector&>(loaded[j]);
+#pragma unroll
+        for (int e = 0; e < On::kCount; ++e) sums[e] += weights[j] * values[e];
       }
     }
     typename On::Vector result;

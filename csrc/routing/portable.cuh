@@ -25,17 +25,14 @@ using BFloat16 = __nv_bfloat16;
 __device__ inline void trap() { __trap(); }
 #endif
 
-// For data that nothing reads again, and that should therefore displace nothing from L2.
+// Loads what nothing will read again.
 template <class T>
 __device__ T read_once(const T& from) {
-#ifndef __HIP_PLATFORM_AMD__
-  if constexpr (sizeof(T) == sizeof(uint4)) {
-    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(&from));
-    return reinterpret_cast<const T&>(words);
-  }
-#endif
   return from;
 }
+#ifndef __HIP_PLATFORM_AMD__
+__device__ inline uint4 read_once(const uint4& from) { return __ldcs(&from); }
+#endif
 
 inline constexpr int kThreads = 256;
 
