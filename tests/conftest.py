@@ -53,6 +53,8 @@ def clean_slate(request, monkeypatch, tmp_path):
     torch.use_deterministic_algorithms(not on_gpu)
     yield
     torch.use_deterministic_algorithms(False)
+    if on_gpu and torch.cuda.memory_reserved() > 2**31:  # other workers share the GPU
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")
