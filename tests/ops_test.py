@@ -149,6 +149,18 @@ def test_experts_across_the_blocks_that_place_them(target, experts):
 
 
 @on_hopper
+@each_mode
+@pytest.mark.parametrize("n", [64, 72, 128, 136, 320, 328, 384, 392])
+def test_edge_a_last_tile_that_gives_each_block_one_slab(target, mode, n):
+    inputs = with_bias(target, mode, SIZES, n, n, 5)
+    check(target, mode, SIZES, inputs)
+    wide = product(target, mode, SIZES, out_dtype=FP32)(*inputs)
+    assert_same([wide.to(target.dtype)], [product(target, mode, SIZES)(*inputs)])
+    doubled = product(target, mode, SIZES, out=wide.clone(), accumulate=True)(*inputs)
+    assert_same([doubled], [2 * wide])
+
+
+@on_hopper
 @pytest.mark.parametrize(
     ("mode", "sizes", "k", "n"),
     [("trans_b", [700, 0, 30, 1500], 8456, 4096), ("trans_a", [9000, 100, 0, 8500], 2048, 2048)],

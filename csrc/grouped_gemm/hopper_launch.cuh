@@ -37,7 +37,9 @@ void launch_with(const Problem& problem, const Gather& gather,
                  const typename Features::Params& weights, const typename Store::Params& store,
                  const SlabMap& slabs, int features) {
   using Loader = TmaLoader<Config, Features>;
-  using K = Kernel<Config, Scheduler<Config>, Loop<Config, Loader, GatherLoader<Config>>,
+  constexpr bool kHalves = std::is_same_v<Features, PlainFeatures<Config>> &&
+                           std::is_same_v<Store, StagedStore<Config>> && Config::kGatherWarps == 0;
+  using K = Kernel<Config, Scheduler<Config, kHalves>, Loop<Config, Loader, GatherLoader<Config>>,
                    Epilogue<Config, Store>>;
   const int groups = problem.groups();
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;

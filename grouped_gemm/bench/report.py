@@ -135,7 +135,7 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
     axes = figure.subplots()
     width = 0.84 / len(names)
     blues = cycle(("#1668c7", "#5b9be6", "#a3c8f5"))
-    greys = cycle(("#8f98a3", "#c9ced4"))
+    greys = cycle(("#8f98a3", "#c9ced4", "#4d555e"))
     for index, name in enumerate(names):
         heights = [ratios(group).get(name, float("nan")) for _, group in rows]
         places = [row + (index - (len(names) - 1) / 2) * width for row in range(len(rows))]

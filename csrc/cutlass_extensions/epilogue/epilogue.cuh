@@ -34,7 +34,7 @@ class Epilogue {
   }
 
   template <class Acc>
-  __device__ __forceinline__ void finish(const Params& params, const Tile& tile, Acc& acc) {
+  __device__ __forceinline__ void finish(const Params& params, const Part& tile, Acc& acc) {
     if constexpr (Config::kRagged == Ragged::kRows) {
       if (params.bias.data && tile.group < params.bias.groups) add(params.bias, tile, acc);
     }

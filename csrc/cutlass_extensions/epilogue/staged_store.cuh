@@ -29,7 +29,7 @@ class StagedStore {
   __device__ static void prefetch(const Params&, const Tile&) {}
 
   template <class Acc>
-  __device__ __forceinline__ static void store(const Params& params, const Tile& tile,
+  __device__ __forceinline__ static void store(const Params& params, const Part& tile,
                                                const Acc& acc, Staging& staging, int consumer) {
     const Window at =
         Config::kRagged == Ragged::kRows ? Window::ragged(tile) : Window::stacked(tile);
@@ -42,7 +42,7 @@ class StagedStore {
       // One barrier says both that this buffer is full and that the next is free.
       if (issues) cute::tma_store_wait<Staging::kBuffers - 2>();
       Staging::sync(consumer);
-      if (issues) send(params, buffer, tile.feature, at.row + tile.column + column, at);
+      if (issues) send(params, buffer, tile, at.row + tile.column + column, at);
     }
     if (issues) cute::tma_store_wait<0>();
     __syncwarp();
@@ -79,11 +79,12 @@ class StagedStore {
     }
   }
 
-  __device__ __forceinline__ static void send(const Params& params, char* buffer, int feature,
+  __device__ __forceinline__ static void send(const Params& params, char* buffer, const Part& tile,
                                               int row, const Window& at) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const int x = feature + box * kBoxFeatures;
+      if (box * kBoxFeatures == tile.slabs * kSlab) break;
+      const int x = tile.feature + box * kBoxFeatures;
       const char* from = buffer + box * kBoxBytes;
       if (params.accumulate) {
         cute::SM90_TMA_REDUCE_ADD_4D::copy(&params.map, from, x, row, at.z, at.w);

@@ -66,7 +66,7 @@ struct Kernel {
  private:
   __device__ __forceinline__ static void produce(const Params& params, Storage& storage) {
     for (unsigned serial = 0;; ++serial) {
-      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
       if (cute::elect_one_sync()) {
         Mainloop::load(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
@@ -78,7 +78,7 @@ struct Kernel {
 
   __device__ __forceinline__ static void gather(const Params& params, Storage& storage) {
     for (unsigned serial = 0;; ++serial) {
-      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
       Mainloop::gather(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile);
     }
@@ -91,15 +91,15 @@ struct Kernel {
     const Turns<kMmaTurn> turns(consumer);
 
     for (unsigned serial = consumer;; serial += kConsumers) {
-      const Tile tile = Scheduler::take(storage.scheduler, serial);
+      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
       Epilogue::prefetch(params.epilogue, tile);
       with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs, decltype(width)::value> acc;
         turns.wait();
-        Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step),
-                           tile.depth, acc, [&] { turns.pass(); });
+        Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
+                           acc, [&] { turns.pass(); });
         epilogue.finish(params.epilogue, tile, acc);
       });
     }

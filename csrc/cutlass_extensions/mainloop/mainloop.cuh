@@ -24,7 +24,7 @@ struct Mainloop {
 
   // Calls nearly_done() once, `lead` stages before the last is loaded.
   template <class F>
-  __device__ static void load(const Params& params, Pipe pipeline, const Tile& tile, int lead,
+  __device__ static void load(const Params& params, Pipe pipeline, const Part& tile, int lead,
                               F nearly_done) {
     const int steps = divide_up(tile.depth, Config::kStageDepth);
     if (steps <= lead) nearly_done();
@@ -38,8 +38,8 @@ struct Mainloop {
 
   // Sets `acc` to the product. Calls nearly_done() once, when the last stage has arrived.
   template <class Acc, class F>
-  __device__ __forceinline__ static void multiply(const Params&, Pipe pipeline, int depth, Acc& acc,
-                                                  F nearly_done) {
+  __device__ __forceinline__ static void multiply(const Params&, Pipe pipeline, const Part& tile,
+                                                  Acc& acc, F nearly_done) {
     // Letting the first MMA overwrite an undefined accumulator instead makes ptxas spill it.
     acc.for_each([](float& value, int, int) { value = 0; });
     acc.fence();
@@ -47,8 +47,8 @@ struct Mainloop {
     // A ragged depth ends anywhere, so its last stage skips the slices that hold only zeros.
     constexpr int kSlices = Config::kStageDepth / kMmaDepth;
     constexpr bool kShortEnd = Config::kRagged == Ragged::kDepth;
-    const int steps = divide_up(depth, Config::kStageDepth);
-    const int short_end = kShortEnd ? divide_up(depth, kMmaDepth) % kSlices : 0;
+    const int steps = divide_up(tile.depth, Config::kStageDepth);
+    const int short_end = kShortEnd ? divide_up(tile.depth, kMmaDepth) % kSlices : 0;
 
     int held = -1;  // the stage that the MMAs in flight are reading
     auto begin = [&](bool last) {
@@ -62,22 +62,26 @@ struct Mainloop {
       held = pipeline.index();
     };
 
+    auto whole_stages = [&](auto slabs) __attribute__((always_inline)) {
 #pragma unroll 1
-    for (int step = 0; step < steps - (short_end > 0); ++step) {
-      begin(step == steps - 1);
-      cute::warpgroup_arrive();
+      for (int step = 0; step < (tile.slabs == slabs ? steps - (short_end > 0) : 0); ++step) {
+        begin(step == steps - 1);
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        mma(pipeline.stage(), slice, acc);
+        for (int slice = 0; slice < kSlices; ++slice) {
+          mma<decltype(slabs)::value>(pipeline.stage(), slice, acc);
+        }
+        commit();
+        pipeline.advance();
       }
-      commit();
-      pipeline.advance();
-    }
+    };
+    whole_stages(cute::Int<1>{});
+    whole_stages(cute::Int<Acc::kSlabs>{});
 #pragma unroll 1
     for (int slice = 0; slice < short_end; ++slice) {
       if (slice == 0) begin(true);
       cute::warpgroup_arrive();
-      mma(pipeline.stage(), slice, acc);
+      mma<Acc::kSlabs>(pipeline.stage(), slice, acc);  // a slab too many is never stored
       commit();
     }
     if (steps == 0) nearly_done();
@@ -112,7 +116,7 @@ struct Mainloop {
     return fixed;
   }
 
-  template <class Acc>
+  template <int Slabs, class Acc>
   __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slice,
                                              Acc& acc) {
     using Element = typename Config::Element;
@@ -121,7 +125,7 @@ struct Mainloop {
                                                          kFeatureMajor, kColumnMajor>());
     static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
 #pragma unroll
-    for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+    for (int slab = 0; slab < Slabs; ++slab) {
       fma<Op>(describe<kFeatureMajor>(stage.features, slab, slice), describe_columns(stage, slice),
               acc.values[slab], std::make_index_sequence<Acc::kValues>{});
     }

@@ -29,8 +29,8 @@ struct PackedFeatures {
     bool has_zeros;
   };
 
-  __device__ static int bytes(const Params& params) {
-    return Config::kSlabs * (sizeof(Slab) - (params.has_zeros ? 0 : sizeof(Slab::zeros)));
+  __device__ static int slab_bytes(const Params& params) {
+    return sizeof(Slab) - (params.has_zeros ? 0 : sizeof(Slab::zeros));
   }
 
   __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,

@@ -18,14 +18,15 @@ struct PlainFeatures {
     SlabMap slabs;
   };
 
-  __device__ static int bytes(const Params&) { return Config::kSlabs * kSlabBytes; }
+  __device__ static int slab_bytes(const Params&) { return kSlabBytes; }
 
-  __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
+  __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Part& tile,
                               int k) {
     const Window at =
         Config::kRagged == Ragged::kRows ? Window::stacked(tile) : Window::ragged(tile);
 #pragma unroll
     for (int slab = 0; slab < Config::kSlabs; ++slab) {
+      if (slab == tile.slabs) break;
       const int feature = params.slabs.feature(tile, slab);
       const int x = Config::kDepthMajorFeatures ? k : feature;
       const int y = Config::kDepthMajorFeatures ? feature : k;

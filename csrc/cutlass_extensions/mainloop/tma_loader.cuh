@@ -36,9 +36,9 @@ struct TmaLoader {
   // Fills the pipeline's current stage with the tile's operands from depth `k`, less a gathered
   // one. One thread calls it.
   __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
-                              const Tile& tile, int k) {
-    const int bytes =
-        kLoadsFeatures * Features::bytes(params.features) + kLoadsColumns * tile.width * kLineBytes;
+                              const Part& tile, int k) {
+    const int bytes = kLoadsFeatures * tile.slabs * Features::slab_bytes(params.features) +
+                      kLoadsColumns * tile.width * kLineBytes;
     pipeline.acquire();
     uint64_t* barrier = pipeline.expect(bytes);
     auto& stage = pipeline.stage();

@@ -14,12 +14,12 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
 
   template <class Acc, class F>
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
-                                                  typename Base::Pipe pipeline, int depth, Acc& acc,
-                                                  F nearly_done) {
+                                                  typename Base::Pipe pipeline, const Tile& tile,
+                                                  Acc& acc, F nearly_done) {
     using Unpack = Unpacker<Element, Config::kWeightBits>;
     const auto& layout = params.loader.features;
     const int warp = threadIdx.x % kWarpgroupThreads / 32, lane = threadIdx.x % 32;
-    const int steps = divide_up(depth, Config::kStageDepth);
+    const int steps = divide_up(tile.depth, Config::kStageDepth);
     acc.for_each([](float& value, int, int) { value = 0; });
     acc.fence();
 

@@ -12,7 +12,8 @@
 
 namespace grouped_gemm {
 
-template <class Config>
+// With Halves, a last tile that one block's slabs would cover gives each block one slab.
+template <class Config, bool Halves>
 struct Scheduler {
   static constexpr int kSlots = 4;
   static constexpr int kWords = sizeof(Tile) / sizeof(int);
@@ -83,7 +84,7 @@ struct Scheduler {
   }
 
   // The cluster's tile number `serial`, as this block's part of it. Called by whole warps.
-  __device__ static Tile take(Storage& storage, unsigned serial) {
+  __device__ static Part take(const Params& params, Storage& storage, unsigned serial) {
     const int slot = serial % kSlots;
     Barrier::wait(&storage.full[slot], serial / kSlots % 2);
     int word = static_cast<volatile int*>(storage.slots[slot])[WarpLanes::index() % kWords];
@@ -94,8 +95,10 @@ struct Scheduler {
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
     Barrier::arrive(&storage.empty[slot], 0, WarpLanes::index() == 0);
-    tile.feature += cute::block_rank_in_cluster() * Config::kBlockFeatures;
-    return tile;
+    const bool half = Halves && params.tiling.features - tile.feature <= Config::kBlockFeatures;
+    const int slabs = half ? 1 : Config::kSlabs;
+    tile.feature += cute::block_rank_in_cluster() * slabs * kSlab;
+    return {tile, slabs};
   }
 
  private:

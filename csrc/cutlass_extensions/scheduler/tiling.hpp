@@ -26,6 +26,11 @@ struct Tile {
   int step;     // where the tile's first stage lies in the cluster's pipeline
 };
 
+// What one block of a cluster computes of a tile: this many slabs from `feature` on.
+struct Part : Tile {
+  int slabs;
+};
+
 struct Extents {
   int groups;
   int rows;      // of the ragged operands, unused rows included
