@@ -22,7 +22,7 @@ def with_aligned_inputs(
     A transposed stack `out` becomes a plain one, by exchanging a and b.
     """
     a, b, sizes, bias, out, trans_a, accumulate = problem
-    if not trans_a and is_packed(a) and is_packed(b if b.stride(-1) == 1 else b.mT):
+    if not trans_a and are_packed(a, b):
         return run(problem)
     if exchange := exchanges(problem):
         a, b, out = b, a, out.mT
@@ -86,6 +86,11 @@ def is_packed(x: Tensor) -> bool:
     """The usual way to be aligned, and the quickest to check: contiguous, in whole vectors."""
     line = x.shape[-1] * x.element_size()
     return x.is_contiguous() and (x.data_ptr() | line) % _ALIGNMENT == 0 and x.numel() > 0
+
+
+def are_packed(a: Tensor, b: Tensor) -> bool:
+    """Likewise for a product's operands, of which b may be transposed."""
+    return is_packed(a) and is_packed(b if b.stride(-1) == 1 else b.mT)
 
 
 def is_transposed(stack: Tensor) -> bool:

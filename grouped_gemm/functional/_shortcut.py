@@ -12,16 +12,16 @@ from torch import Tensor
 from grouped_gemm import _checks as check
 from grouped_gemm._library import needs_dispatcher, needs_gradient
 from grouped_gemm.dispatch import Problem, choice, hopper
-from grouped_gemm.dispatch.alignment import is_packed
+from grouped_gemm.dispatch.alignment import are_packed
 from grouped_gemm.dispatch.sizes import host_may_check
 
 
 def product(a: Any, b: Any, sizes: Any, trans_a: bool, trans_b: bool) -> Tensor | None:
-    if needs_dispatcher((a, b, sizes)) or needs_gradient(a, b) or not _on_hopper(a, b, sizes):
+    if needs_gradient(a, b) or needs_dispatcher((a, b, sizes)) or not _on_hopper(a, b, sizes):
         return None
     if (a.dim(), b.dim(), sizes.dim()) != (2, 2 if trans_a else 3, 1) or (trans_a and trans_b):
         return None
-    if not (is_packed(a) and is_packed(b if b.stride(-1) == 1 else b.mT)):
+    if not are_packed(a, b):
         return None
     if trans_b:
         b = b.mT
