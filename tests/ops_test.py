@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from grouped_gemm import gmm
 from support import (
+    BF16,
     FP32,
     MODES,
     assert_accurate,
@@ -25,6 +26,7 @@ from support import (
     operands,
     poison_free_memory,
     reference_gmm,
+    targets,
     with_gradients,
 )
 
@@ -319,3 +321,10 @@ def test_aligned_operands_are_not_copied(target, mode, into):
     out = function(a, b)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2**20
     assert out.any()
+
+
+@targets(("blaslt", "cuda", BF16), ("blaslt", "cuda", FP32))
+@each_mode
+def test_large_experts_on_the_callers_stream(target, mode):
+    sizes = [2100, 0, 3, 4000]  # over 12 GFLOP on average
+    check(target, mode, sizes, with_bias(target, mode, sizes, 2048, 1544, unused=5))

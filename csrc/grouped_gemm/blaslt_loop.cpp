@@ -1,4 +1,4 @@
-// The `blaslt` back end: one matmul for each expert, dealt over a few streams.
+// The `blaslt` back end: one matmul for each expert. Small ones are dealt over a few streams.
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -17,12 +17,11 @@ constexpr int kStreams = 4;
 // A call costs the host more time than a small expert costs the GPU. From this many experts on,
 // each lane therefore makes its calls from a thread of its own.
 constexpr size_t kThreadedExperts = 16;
-// To fill the GPU with one small expert, the library takes small, slow tiles. Below this many
-// FLOPs on average, it plans for half of the SMs, and the other lanes fill the rest.
-constexpr double kSmallExpert = 12e9;
-// A larger expert fills the GPU but for its last wave. One more lane fills that, and four are
-// slower.
-constexpr int kLargeExpertStreams = 2;
+// From this many FLOPs on average, experts run in turn on the caller's stream: the library's large
+// kernels each plan for the whole GPU, and slow each other down. To fill the GPU with a smaller
+// expert it takes small, slow tiles, so many of those are each planned for half of the SMs.
+constexpr double kLargeExpert = 12e9;
+constexpr size_t kLaneBytes = kWorkspaceBytes / kStreams;
 
 // A stream, with all that it needs to run matmuls. hipBLASLt wants a handle for each stream.
 struct Lane {
@@ -45,18 +44,18 @@ class Device {
     check(GPU_CALL(EventCreateWithFlags)(&event_, GPU(EventDisableTiming)), "creating an event");
   }
 
-  // Deals the matmuls over that many lanes, forked from the caller's stream and joined to it.
-  void run(const std::vector<Matmul>& matmuls, int lanes, const Problem& problem) {
+  // Deals the matmuls over the lanes, forked from the caller's stream and joined to it.
+  void run(const std::vector<Matmul>& matmuls, const Problem& problem) {
     std::lock_guard lock(mutex_);
     const auto caller = static_cast<GPU(Stream_t)>(problem.stream);
-    const int used = std::min<size_t>(lanes, matmuls.size());
+    const int used = std::min<size_t>(kStreams, matmuls.size());
     for (int i = 0; i < used; ++i) order(caller, lanes_[i].stream);
 
     std::future<void> enqueued[kStreams];
     for (int i = used - 1; i >= 0; --i) {
       std::packaged_task<void()> task([&, i] {
         check(GPU_CALL(SetDevice)(problem.device), "selecting the device");
-        void* workspace = static_cast<char*>(problem.scratch) + i * (kWorkspaceBytes / lanes);
+        void* workspace = static_cast<char*>(problem.scratch) + i * kLaneBytes;
         for (size_t j = i; j < matmuls.size(); j += used) lanes_[i].run(matmuls[j], workspace);
       });
       if (i > 0 && matmuls.size() >= kThreadedExperts) {
@@ -123,11 +122,13 @@ void gmm(const Problem& problem, const Finish& finish) {
   if (!problem.trans_a) zero(problem.out.row_range(start, problem.out.rows - start), problem);
 
   const double flops = 2.0 * start * problem.a.columns * problem.b.columns;
-  const bool small = flops < kSmallExpert * matmuls.size();
-  const int sms = small && matmuls.size() >= kThreadedExperts ? count_sms(problem.device) / 2 : 0;
-  const int lanes = small ? kStreams : kLargeExpertStreams;
-  for (Matmul& matmul : matmuls) matmul.sms = sms, matmul.workspace_bytes = kWorkspaceBytes / lanes;
-  device_of(problem).run(matmuls, lanes, problem);
+  if (flops >= kLargeExpert * matmuls.size()) {
+    for (const Matmul& each : matmuls) matmul(problem, each, {problem.scratch});
+    return;
+  }
+  const int sms = matmuls.size() >= kThreadedExperts ? count_sms(problem.device) / 2 : 0;
+  for (Matmul& each : matmuls) each.sms = sms, each.workspace_bytes = kLaneBytes;
+  device_of(problem).run(matmuls, problem);
 }
 
 }  // namespace grouped_gemm::blaslt
