@@ -32,8 +32,8 @@ def define(
     op = getattr(torch.ops.grouped_gemm, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if "!" not in schema:  # an op that writes to an argument cannot have autograd
-        _LIBRARY.impl(name, _with_autograd(name, op, autograd), "Autograd")
-    direct = op if "!" in schema else _with_autograd(name, run, autograd)
+        _LIBRARY.impl(name, _with_autograd(name, op, autograd, eager=False), "Autograd")
+    direct = op if "!" in schema else _with_autograd(name, run, autograd, eager=True)
     tensors = [
         i for i, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)
     ]
@@ -66,8 +66,13 @@ def needs_dispatcher(tensors: Sequence[Any]) -> bool:
     return False
 
 
+def eager_apply(function: Any) -> Callable[..., Any]:
+    """Its `apply`, less what torch adds for functorch: for calls that need no dispatcher."""
+    return super(torch.autograd.Function, function).apply
+
+
 def _with_autograd(
-    name: str, run: Callable[..., Any], autograd: Autograd | None
+    name: str, run: Callable[..., Any], autograd: Autograd | None, eager: bool
 ) -> Callable[..., Any]:
     """What torch.library.register_autograd makes, less its walks over the schema on every call."""
 
@@ -88,8 +93,9 @@ def _with_autograd(
     backward = autograd[1] if autograd else refuse
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
+    apply = eager_apply(function) if eager else function.apply
 
     def kernel(*arguments: Any) -> Any:
-        return (function.apply if needs_gradient(*arguments) else below_autograd)(*arguments)
+        return (apply if needs_gradient(*arguments) else below_autograd)(*arguments)
 
     return kernel

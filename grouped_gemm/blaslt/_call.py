@@ -40,7 +40,7 @@ class Call(NamedTuple):
     algorithm: int | None
 
     def batch(self) -> tuple[int, ...]:
-        if self.sizes is not None:
+        if self.sizes is not None or self.a.dim() == self.b.dim() == 2:
             return ()
         return tuple(torch.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2]))
 

@@ -20,9 +20,9 @@ def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     def stack(x: Tensor, transposed: bool = False) -> Tensor:
         if math.prod(x.shape[:-2]) > 1:
             x = x.expand(*batch, -1, -1)
-        x = x.reshape(-1, *x.shape[-2:])
+        x = x.reshape(-1, *x.shape[-2:]) if batch else x
         x = alignment.aligned(x.mT, True).mT if transposed else alignment.aligned(x, True)
-        return x.expand(math.prod(batch), -1, -1)
+        return x.expand(math.prod(batch), -1, -1) if batch else x
 
     # It sums an operand for a bias gradient only if K is that operand's outer dimension.
     a = stack(a, call.epilogue == "BGRADA" or alignment.is_transposed(a))

@@ -27,10 +27,7 @@ def with_aligned_inputs(
     if exchange := exchanges(problem):
         a, b, out = b, a, out.mT
     a = aligned(a, distinct_lines)
-    if trans_a or not is_transposed(b):
-        b = aligned(b, distinct_lines)
-    elif not _is_aligned(b, -2, distinct_lines):
-        b = aligned(b.mT, distinct_lines).mT
+    b = (aligned if trans_a else aligned_either_way)(b, distinct_lines)
     result = run(Problem(a, b, sizes, bias, out, trans_a, accumulate))
     return result.mT if exchange and result is not None else result
 
@@ -77,9 +74,23 @@ def with_whole_vectors(problem: Problem, run: Run) -> Tensor | None:
 
 def aligned(tensor: Tensor, distinct_lines: bool = False) -> Tensor:
     """The tensor, or an aligned copy. With distinct_lines, broadcast lines are copied too."""
-    return (
-        tensor if _is_aligned(tensor, -1, distinct_lines) else _aligned_like(tensor).copy_(tensor)
-    )
+    if is_packed(tensor) or _is_aligned(tensor, -1, distinct_lines):
+        return tensor
+    return _aligned_like(tensor).copy_(tensor)
+
+
+def aligned_either_way(stack: Tensor, distinct_lines: bool) -> Tensor:
+    """Likewise, but a transposed stack stays so."""
+    if is_transposed(stack):
+        return aligned(stack.mT, distinct_lines).mT
+    return aligned(stack, distinct_lines)
+
+
+def restored(saved: Tensor) -> Tensor:
+    """Contiguous and on 16 bytes, as it was saved. A hook may give it back in any layout."""
+    if saved.is_contiguous() and saved.data_ptr() % _ALIGNMENT == 0:
+        return saved
+    return saved.clone(memory_format=torch.contiguous_format)
 
 
 def is_packed(x: Tensor) -> bool:
@@ -117,7 +128,8 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An aligned tensor on the device of `like`."""
     *leading, columns = shape
     padding = -columns % (_ALIGNMENT // dtype.itemsize)
-    return like.new_empty(*leading, columns + padding, dtype=dtype)[..., :columns]
+    whole = like.new_empty(*leading, columns + padding, dtype=dtype)
+    return whole[..., :columns] if padding else whole
 
 
 def _aligned_like(tensor: Tensor) -> Tensor:
