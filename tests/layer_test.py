@@ -31,6 +31,7 @@ from support import (
     each_kernel,
     no_synchronisation,
     reference_gmm,
+    saving_in_another_layout,
     with_gradients,
 )
 
@@ -150,3 +151,11 @@ def test_moe_replays_from_a_graph_with_new_routing(target, tokens):
         ids.copy_(routing(target, tokens, 2)[0])
         graph.replay()
         assert_same(replayed, with_gradients(routed(target, ids), inputs, grad)[0])
+
+
+@each_backend
+def test_a_hook_may_give_saved_tensors_back_in_another_layout(target):
+    ids, slot_weights = routing(target, 50, 2)
+    inputs = [target.randn(50, H), slot_weights, *weights(target)]
+    with saving_in_another_layout():
+        assert_matches(routed(target, ids), lambda x, *rest: reference_moe(x, ids, *rest), inputs)

@@ -157,6 +157,13 @@ def no_synchronisation(device="cuda"):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def saving_in_another_layout():
+    """Autograd then gives each saved tensor back strided, and off its alignment."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: torch.stack([x, x], -1)[..., 1], lambda x: x
+    )
+
+
 def capture(function):
     """A CUDA graph of `function`, and the result that its replays write."""
     stream = torch.cuda.Stream()
