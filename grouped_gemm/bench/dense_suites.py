@@ -1,5 +1,6 @@
 """The suites without experts, against torch's own ops: dense, linear and fp8."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -45,12 +46,13 @@ def _dense(workload: Workload, settings: Settings) -> Iterator[Result]:
         verify(name, step(), expected)
         steps[name] = step
 
-    def ours(backend: str | None, x: Tensor, *_: Tensor) -> Tensor:
-        layer.backend = backend
-        return layer(x)
+    def enter_ours(name: str, backend: str | None) -> None:
+        own = copy.copy(layer)  # with the same parameters
+        own.backend = backend
+        enter(name, lambda x, *_: own(x))
 
     for name, backend in settings.ours().items():
-        enter(name, partial(ours, backend))
+        enter_ours(name, backend)
     peers = {"torch.compile": lambda: enter("torch.compile", torch.compile(_eager, dynamic=False))}
     absent = admit(peers if settings.peers and settings.device.type == "cuda" else {})
     seconds = race(steps, settings.method, settings.device)
