@@ -73,8 +73,9 @@ def cuda(folder: Folder) -> Recipe:
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
         names = "hopper_bf16.cu hopper_fp16.cu hopper_quantized_bf16.cu hopper_quantized_fp16.cu"
+        names += " column_sums.cu"
         sources = _sources(names, f"{device} {hopper} -Xptxas -v") | sources
-        sources |= _sources("tensor_map.cpp")
+        sources |= _sources("tensor_map.cpp dense_mlp.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")
     # Only for the compiler that the kernel is tuned with: another's small spill must not cost its

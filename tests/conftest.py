@@ -65,3 +65,9 @@ def host_code(tmp_path_factory):
     sources = sorted((ROOT / "tests" / "host").glob("*.cpp"))
     subprocess.run(["c++", *flags, "-I", ROOT / "csrc", *sources, "-o", library], check=True)
     return ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes every dense product count as one for our kernel."""
+    monkeypatch.setattr("grouped_gemm.dispatch.dense.prefers_hopper", lambda *_: True)

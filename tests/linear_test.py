@@ -1,4 +1,4 @@
-"""gmm's activation, linear, the dense mlp and the dense layers."""
+"""gmm's activation, linear and the dense layers."""
 
 import math
 from functools import partial
@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from grouped_gemm import Activation, gmm, linear, mlp, nn
-from grouped_gemm.dispatch import dense, hopper, vendor
+from grouped_gemm import Activation, gmm, linear, nn
+from grouped_gemm.dispatch import hopper, vendor
 from grouped_gemm.functional import _activated, _activation, _dense
-from layer_support import ACTIVATIONS, SIZES, TRACED_GATE, reference_mlp, swiglu, weights
+from layer_support import ACTIVATIONS, SIZES, TRACED_GATE, swiglu
 from support import (
     BF16,
     FP32,
@@ -23,7 +23,6 @@ from support import (
     each_backend_and_type,
     each_device,
     on_hopper,
-    on_hopper_in_both_types,
     operands,
     reference_gmm,
     with_gradients,
@@ -31,12 +30,6 @@ from support import (
 
 each_activation = pytest.mark.parametrize(("activation", "meaning", "_"), ACTIVATIONS)
 gelu_tanh = partial(F.gelu, approximate="tanh")
-
-
-@pytest.fixture
-def large(monkeypatch):
-    """Makes every dense product count as one for our kernel."""
-    monkeypatch.setattr(dense, "prefers_hopper", lambda *_: True)
 
 
 def assert_matches_with_and_without_gradients(ours, reference, inputs):
@@ -182,36 +175,6 @@ def test_a_pre_activation_is_overwritten_only_if_it_is_not_kept(name):
     assert_same(_activated.compose(pre, True, activation), [expected, before])
     assert _activated.compose(pre, False, activation)[0] is pre
     assert_same([pre], [expected])
-
-
-@on_hopper_in_both_types
-@pytest.mark.parametrize(("activation", "meaning", "ratio"), ACTIVATIONS[:-2])
-def test_edge_the_fused_dense_mlp(target, activation, meaning, ratio, large):
-    up, down, up_bias, down_bias = weights(target, ratio, (), hidden=136, intermediate=200)
-    assert_matches(
-        lambda x, u, d, ub, db: mlp(x, u, d, up_bias=ub, down_bias=db, activation=activation),
-        partial(reference_mlp, activation=meaning),
-        [target.randn(2, 203, 136), up, down[:72], up_bias, down_bias[:72]],
-    )
-
-
-@on_hopper
-def test_the_fused_dense_mlp_has_a_second_derivative_and_skips_frozen_inputs(target, large):
-    inputs = [target.randn(100, 72), *weights(target, experts=())[:2]]
-
-    def input_gradient(function):
-        def result(x, up, down, grad):
-            return torch.autograd.grad(function(x, up, down), x, grad, create_graph=True)[0]
-
-        return result
-
-    assert_matches(
-        input_gradient(mlp), input_gradient(reference_mlp), [*inputs, target.randn(100, 72)]
-    )
-    (_, *expected), grad = with_gradients(mlp, inputs)
-    for needed in range(3):
-        leaves = [x.detach().requires_grad_(i == needed) for i, x in enumerate(inputs)]
-        assert_same(torch.autograd.grad(mlp(*leaves), leaves[needed], grad)[0], expected[needed])
 
 
 def torch_twin(layer):

@@ -1,5 +1,6 @@
-"""gmm's short path for plain calls does what the full one does, or leaves the call to it."""
+"""The short paths of gmm and the dense mlp do what the full ones do, or leave the call to them."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grouped_gemm import dispatch, gmm
-from grouped_gemm.functional import _shortcut
+from grouped_gemm import dispatch, gmm, mlp
+from grouped_gemm.dispatch import dense_mlp
+from grouped_gemm.functional import _dense_shortcut, _mlp, _shortcut
+from layer_support import weights
 from support import MODES, assert_same, each_mode, flags, on_hopper, operands
 
 SIZES = [9, 0, 7]
@@ -27,14 +30,15 @@ CHANGES = {
     "fp16": torch.Tensor.half,
     "int32": torch.Tensor.int,
     "on the CPU": torch.Tensor.cpu,
+    "a scalar": lambda x: x.flatten()[0],
     "a list": torch.Tensor.tolist,
     "missing": lambda x: None,
 }
 
 
-def outcome(*arguments, **options):
+def outcome(function, *arguments, **options):
     try:
-        return gmm(*arguments, **options)
+        return function(*arguments, **options)
     except (TypeError, ValueError) as error:
         return repr(error)
 
@@ -61,9 +65,9 @@ def test_it_changes_no_result_and_no_error(target, change, data):
         inputs[2].zero_()
     options = flags(mode) | data.draw(st.sampled_from([{}, {}, {"trans_b": True}]))
 
-    result = outcome(*inputs, **options)
+    result = outcome(gmm, *inputs, **options)
     with mock.patch.object(_shortcut, "product", return_value=None):
-        expected = outcome(*inputs, **options)
+        expected = outcome(gmm, *inputs, **options)
     if isinstance(expected, str):
         assert result == expected
     else:
@@ -79,3 +83,52 @@ def test_autocast_and_the_environment_still_choose(target, monkeypatch):
     monkeypatch.setenv("GROUPED_GEMM_BACKEND", "cutlass")
     with mock.patch.object(dispatch.BACKENDS["hopper"], "launch", side_effect=AssertionError):
         gmm(*inputs)
+
+
+def dense_inputs(target, activation, leading=(5,)):
+    ratio = 2 if activation == "swiglu" else 1
+    return [target.randn(*leading, 24), *weights(target, ratio, (), 24, 16)]
+
+
+def dense_step(inputs, activation):
+    """The result, and the gradients of those inputs that can have one."""
+    leaves = [x.requires_grad_() for x in inputs if torch.is_tensor(x) and x.is_floating_point()]
+    y = mlp(*inputs[:3], up_bias=inputs[3], down_bias=inputs[4], activation=activation)
+    return [y, *torch.autograd.grad(y, leaves, y.detach())]
+
+
+@on_hopper
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
+def test_a_plain_dense_step_takes_it(target, activation, leading, large):
+    inputs = dense_inputs(target, activation, leading)
+    with mock.patch.object(_mlp, "check_mlp", side_effect=AssertionError):
+        results = dense_step(inputs, activation)
+    with mock.patch.object(_dense_shortcut, "mlp", return_value=None):
+        assert_same(results, dense_step(inputs, activation))
+
+
+@on_hopper
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_changes_no_dense_step_and_no_error(target, change, large):
+    for activation, changed, biased in itertools.product(["gelu", "swiglu"], range(5), [1, 0]):
+        inputs = dense_inputs(target, activation)
+        inputs[changed] = CHANGES[change](inputs[changed])
+        inputs[4] = inputs[4] if biased else None
+        results = outcome(dense_step, inputs, activation)
+        with mock.patch.object(_dense_shortcut, "mlp", return_value=None):
+            expected = outcome(dense_step, inputs, activation)
+        if isinstance(expected, str):
+            assert results == expected
+        else:
+            assert_same(results, expected)
+
+
+@on_hopper
+def test_autocast_and_the_environment_still_choose_for_a_dense_step(target, large, monkeypatch):
+    inputs = dense_inputs(target, "gelu")
+    with torch.autocast("cuda", torch.float16):
+        assert dense_step(inputs, "gelu")[0].dtype == torch.float16
+    monkeypatch.setenv("GROUPED_GEMM_BACKEND", "cutlass")
+    with mock.patch.object(dense_mlp, "forward", side_effect=AssertionError):
+        dense_step(inputs, "gelu")

@@ -2,6 +2,7 @@
 #include "grouped_gemm/blaslt.hpp"
 #include "grouped_gemm/casters.hpp"
 #include "grouped_gemm/cutlass.hpp"
+#include "grouped_gemm/dense_mlp.hpp"
 #include "grouped_gemm/grouped_mm.hpp"
 #include "grouped_gemm/hopper.hpp"
 #include "grouped_gemm/platform.hpp"
@@ -31,7 +32,6 @@ void bind_hopper(py::module_ module) {
   expose(module, "gmm", hopper::Products<dtype>::gmm);
   expose(module, "activate", hopper::Products<dtype>::activate);
   expose(module, "differentiate", hopper::Products<dtype>::differentiate);
-  expose(module, "differentiate_dense", hopper::Products<dtype>::differentiate_dense);
   expose(module, "quantized", hopper::Quantized<dtype>::gmm);
 }
 
@@ -81,6 +81,9 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
 #ifdef GROUPED_GEMM_HOPPER
   bind_hopper<DType::kBFloat16>(module.def_submodule("hopper_bf16"));
   bind_hopper<DType::kFloat16>(module.def_submodule("hopper_fp16"));
+  expose(module, "dense_mlp_forward", dense_mlp::forward);
+  expose(module, "dense_mlp_backward", dense_mlp::backward);
+  module.def("dense_mlp_scratch_bytes", dense_mlp::scratch_bytes);
 #endif
 #ifdef GROUPED_GEMM_ROUTING
   expose(module, "sort_scratch_bytes", routing::sort_scratch_bytes);

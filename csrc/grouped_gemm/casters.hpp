@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "grouped_gemm/blaslt.hpp"
+#include "grouped_gemm/dense_mlp.hpp"
 #include "grouped_gemm/hopper.hpp"
 
 namespace grouped_gemm {
@@ -87,6 +88,17 @@ inline blaslt::Matmul to_matmul(const std::tuple<Stack, Stack, Stack, Stack, Sta
   return {a, b, c, out, bias, aux, finish, tf32, algorithm, preferred};
 }
 
+inline dense_mlp::Tensors to_tensors(const std::tuple<Stack, Stack, Stack, Stack, Stack>& from) {
+  const auto& [x, up, down, up_bias, down_bias] = from;
+  return {x, up, down, up_bias, down_bias};
+}
+
+inline dense_mlp::Layer to_layer(
+    const std::tuple<dense_mlp::Tensors, Activation, Stack, Stack, uintptr_t>& from) {
+  const auto& [inputs, activation, pre, hidden, scratch] = from;
+  return {inputs, activation, pre, hidden, reinterpret_cast<void*>(scratch)};
+}
+
 template <auto convert>
 struct Caster;
 
@@ -121,4 +133,6 @@ GG_CAST(QuantizedWeights, to_weights);
 GG_CAST(QuantizedProduct, to_quantized);
 GG_CAST(blaslt::Finish, to_finish);
 GG_CAST(blaslt::Matmul, to_matmul);
+GG_CAST(dense_mlp::Tensors, to_tensors);
+GG_CAST(dense_mlp::Layer, to_layer);
 }  // namespace pybind11::detail

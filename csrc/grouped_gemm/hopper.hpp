@@ -25,9 +25,8 @@ struct Products {
                             const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);
 
   // For one group and no gate. See epilogue/differentiate_dense.cuh: `out` is its partial sums.
-  static void differentiate_dense(const Problem& problem, const Gather& gather,
-                                  const Activation& activation, const Stack& pre,
-                                  const Stack& grad_pre);
+  static void differentiate_dense(const Problem& problem, const Activation& activation,
+                                  const Stack& pre, const Stack& grad_pre);
 };
 
 template <DType dtype>

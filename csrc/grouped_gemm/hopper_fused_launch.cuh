@@ -77,11 +77,10 @@ void Products<dtype>::differentiate(const Problem& problem, const Gather& gather
 }
 
 template <DType dtype>
-void Products<dtype>::differentiate_dense(const Problem& problem, const Gather& gather,
-                                          const Activation& activation, const Stack& pre,
-                                          const Stack& grad_pre) {
+void Products<dtype>::differentiate_dense(const Problem& problem, const Activation& activation,
+                                          const Stack& pre, const Stack& grad_pre) {
   launch_visitor<ElementOf<dtype>, DifferentiateDense<ElementOf<dtype>>, false>(
-      problem, gather,
+      problem, {},
       {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
        rows_of(grad_pre, pre.columns), static_cast<float*>(problem.out.data)},
       SlabMap::plain(), pre.columns);

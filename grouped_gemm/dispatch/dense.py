@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from grouped_gemm._checks import MAX_DIMENSION
 from grouped_gemm.dispatch import choice
 from grouped_gemm.dispatch.alignment import is_packed
 
@@ -34,4 +35,4 @@ def _has_vendor(device: torch.device, dtype: torch.dtype) -> bool:
 def prefers_hopper(rows: int, features: int, depth: int, gated: bool) -> bool:
     """Our kernel saves the activation's pass, or a gate's two. It loses a share of one tile's time,
     which grows with the depth, since the library fits its tiles to the shape."""
-    return rows * features * (1 + gated) >= 8192 * max(depth, 2048)
+    return rows <= MAX_DIMENSION and rows * features * (1 + gated) >= 8192 * max(depth, 2048)

@@ -9,7 +9,6 @@ from torch import Tensor
 from grouped_gemm.dispatch import choice, hopper
 from grouped_gemm.dispatch._extension import raw
 from grouped_gemm.dispatch.alignment import with_aligned_inputs
-from grouped_gemm.dispatch.dense import ONE_GROUP
 from grouped_gemm.dispatch.hopper import Gather
 from grouped_gemm.dispatch.problem import Problem
 
@@ -18,7 +17,7 @@ FUNCTIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATES = (None, "gate_first", "up_first", "interleaved")
 Code = tuple[int, int, float, float, float]  # an activation, for C++
 VECTOR = 8  # H and I must be multiples of this
-_BLOCK_FEATURES, _WIDEST_TILE, _WARPS = 128, 192, 4
+_BLOCK_FEATURES = 128
 
 
 def available(device: torch.device, dtype: torch.dtype, backend: str | None) -> bool:
@@ -101,19 +100,5 @@ def differentiate(
     with_aligned_inputs(
         Problem(grad, down, sizes, None, sums, False, False),
         lambda ready: hopper.launch("differentiate", ready, gather, activation, *rest),
-    )
-    return sums
-
-
-def differentiate_dense(
-    grad: Tensor, down: Tensor, activation: Code, pre: Tensor, grad_pre: Tensor
-) -> Tensor:
-    """Fills grad_pre, for one group and no gate. Returns parts of its column sums, [parts, I]."""
-    rows, width = pre.shape
-    sums = pre.new_empty(-(-rows // _WIDEST_TILE) * _WARPS, width, dtype=torch.float32)
-    rest = activation, raw(pre), raw(grad_pre)
-    with_aligned_inputs(
-        Problem(grad, down, ONE_GROUP, None, sums, False, False),
-        lambda ready: hopper.launch("differentiate_dense", ready, None, *rest),
     )
     return sums

@@ -10,10 +10,11 @@ from torch import Tensor
 from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
 from grouped_gemm._library import needs_gradient
-from grouped_gemm.dispatch import dense
+from grouped_gemm.dispatch import dense, fused
 from grouped_gemm.functional import _activation as activations
+from grouped_gemm.functional import _dense_shortcut as shortcut
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
-from grouped_gemm.functional._dense import dense_mlp
+from grouped_gemm.functional._dense_mlp import forward as dense_mlp
 from grouped_gemm.functional._fused import fused_mlp, fuses
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
@@ -43,6 +44,10 @@ def mlp(
         row_weights: of x's shape less H; fp32 or of x's type.
     """
     function = resolve(activation)
+    if batch_sizes is row_weights is backend is None and isinstance(function, Activation):
+        y = shortcut.mlp((x, up, down, up_bias, down_bias), function)
+        if y is not None:
+            return y
     dtype = check_mlp(x, up, down, up_bias, down_bias, function, backend, batch_sizes is not None)
     if batch_sizes is not None:
         check.shape("x", x, [("M", None), ("H", None)])
@@ -79,6 +84,7 @@ def _dense(
         and backend is None
         and needs_gradient(x, *parameters)
         and fuses(x, up, down, rows, activation, dtype, None)
+        and x.shape[-1] % fused.VECTOR == 0
         and dense.prefers_hopper(rows, up.shape[0], up.shape[1], activation.gated)
     ):
         flat = x if x.dim() == 2 else x.reshape(rows, -1)

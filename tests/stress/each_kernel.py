@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from grouped_gemm import gmm, moe, quantize
-from grouped_gemm.dispatch import dense, fused, hopper
+from grouped_gemm.dispatch import dense, dense_mlp, fused, hopper
 
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["cutlass", *["hopper"] * HOPPER]
@@ -68,13 +68,14 @@ def gathering(in_load):
     return mock.patch.object(fused, "gathering", lambda *_: fused.Gathering(*[in_load] * 3))
 
 
-def dense_layer(x, weight):
-    """The dense mlp's two fused products, without the cuBLAS calls around them."""
-    code = fused.encode("gelu_tanh", None, 1, None, 0)
-    pre, hidden, grad_pre = (x.new_empty(len(x), INNER) for _ in range(3))
-    fused.activate(x, None, weight, None, dense.ONE_GROUP, code, None, pre, hidden)
-    sums = fused.differentiate_dense(x, weight, code, pre, grad_pre)
-    assert all(result.isfinite().all() for result in (hidden, grad_pre, sums))
+def dense_layer(x, up, down, gate):
+    """The dense mlp's own kernels. With only the biases' gradients wanted, cuBLAS is not called."""
+    code = fused.encode("gelu_tanh", gate, 1, None, 0)
+    pre, hidden = x.new_empty(len(x), len(up)), x.new_empty(len(x), INNER)
+    fused.activate(x, None, up.T[None], None, dense.ONE_GROUP, code, None, pre, hidden)
+    grads = x.new_empty(len(up)), x.new_empty(HIDDEN)
+    dense_mlp.backward((x, up, down, None, None), code, pre, None, x, (None, None, None, *grads))
+    assert all(result.isfinite().all() for result in (hidden, *grads))
 
 
 def layers(dtype):
@@ -84,7 +85,8 @@ def layers(dtype):
     ):
         with gathering(in_load):
             train(moe(*routed, turn(up), turn(down)))
-        dense_layer(routed[0].detach(), turn(up[:1, :INNER].detach().mT))
+        for width, gate in ((INNER, None), (2 * INNER, "gate_first")):
+            dense_layer(randn(300, HIDDEN, dtype=dtype), turn(up[0, :width]), turn(down[0]), gate)
     for backend in BACKENDS:  # the sort of many slots, and the search among many experts
         train(moe(*layer_inputs(700 if backend == "cutlass" else 9, 70, dtype), backend=backend))
 

@@ -3,6 +3,7 @@
 import os
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional as F
 
 from arena import Arena
 from grouped_gemm import gmm, linear, mlp, moe, quantize
-from layer_support import ACTIVATIONS
+from grouped_gemm.dispatch import dense
+from layer_support import ACTIVATIONS, reference_mlp
 from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags
 
 PROBLEMS, PARTS = int(os.environ.get("STRESS_PROBLEMS", "20000")), 20
@@ -126,6 +128,19 @@ def draw_linear(draw):
     )
 
 
+def draw_dense_mlp(draw):
+    rows, h, i, n = (draw.length() for _ in range(4))
+    name, meaning, ratio = draw.choice(SMOOTH)
+
+    def ours(x, up, down, up_bias, down_bias):
+        with mock.patch.object(dense, "prefers_hopper", lambda *_: True):
+            return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name)
+
+    weights = [draw.randn(*s, scale=max(s[1], 1) ** -0.5) for s in [(ratio * i, h), (n, i)]]
+    inputs = [draw.randn(rows, h), *weights, draw.bias(ratio * i), draw.bias(n)]
+    return ours, partial(reference_mlp, activation=meaning), inputs
+
+
 def draw_layer(draw):
     (sizes, owners), h, i = draw.sizes(), draw.length(), draw.length()
     (name, meaning, ratio), (rows, e), routed = (
@@ -179,7 +194,7 @@ def run_problem(seed, arena):
     draw = Draw(seed)
     draw.arena = arena
     ours, reference, inputs = draw.choice(
-        [draw_gmm, draw_gmm, draw_linear, draw_layer, draw_layer]
+        [draw_gmm, draw_gmm, draw_linear, draw_dense_mlp, draw_layer, draw_layer]
     )(draw)
     inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
     wide = [

@@ -1,0 +1,79 @@
+"""The commonest training step of a dense MLP, for less of the host's time than torch's own takes.
+
+It takes only calls that the full path would pass to the same kernels unchanged, and leaves all
+others, and so every error, to that path.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm._checks import MAX_DIMENSION
+from grouped_gemm._library import eager_apply, needs_dispatcher, needs_gradient
+from grouped_gemm.dispatch import dense, fused
+from grouped_gemm.dispatch import dense_mlp as passes
+from grouped_gemm.dispatch.alignment import is_packed
+from grouped_gemm.functional import _dense_mlp as ops
+from grouped_gemm.functional._activation import Activation, encode
+
+
+def mlp(inputs: tuple[Any, ...], activation: Activation) -> Tensor | None:
+    """`inputs` are x, up, down and the two biases."""
+    x, up, down, up_bias, down_bias = inputs
+    tensors = [x, up, down, *[bias for bias in inputs[3:] if bias is not None]]
+    if not needs_gradient(*tensors) or needs_dispatcher(tensors):
+        return None
+    device, dtype = x.device, x.dtype
+    if not fused.available(device, dtype, None) or torch.is_autocast_enabled("cuda"):
+        return None
+    for tensor in tensors:
+        if not (tensor.device == device and tensor.dtype == dtype and tensor.dim()):
+            return None
+        if not is_packed(tensor):
+            return None
+    if down.dim() != 2:
+        return None
+    (*leading, depth), (n, intermediate), gated = x.shape, down.shape, activation.gated
+    width = intermediate * (1 + gated)
+    if (
+        up.shape != (width, depth)
+        or (up_bias is not None and up_bias.shape != (width,))
+        or (down_bias is not None and down_bias.shape != (n,))
+        or n % fused.VECTOR
+        or max(n, intermediate) > MAX_DIMENSION
+        or not dense.prefers_hopper(x.numel() // depth, width, depth, gated)
+    ):
+        return None
+    if len(leading) == 1:
+        return _step(*inputs, activation)
+    return _step(x.view(-1, depth), *inputs[1:], activation).view(*leading, n)
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, ctx.activation = arguments
+        out, pre, hidden = ops.allocate(*inputs)
+        passes.forward(inputs, encode(ctx.activation), out, pre, hidden)
+        ops.keep(ctx, inputs, pre, hidden)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pre, hidden, *inputs = saved = ctx.saved_tensors
+        # A hook on saved tensors may give them back in another layout.
+        operands = grad, pre, pre if hidden is None else hidden, *inputs[:3]
+        if (
+            torch.is_grad_enabled()
+            or needs_dispatcher((grad,))
+            or not all(map(is_packed, operands))
+        ):
+            return ops.gradients(ctx, grad, saved)
+        needs = zip(inputs, ctx.needs_input_grad, strict=False)
+        grads = [torch.empty_like(x) if needed else None for x, needed in needs]
+        passes.backward(inputs, encode(ctx.activation), pre, hidden, grad, grads)
+        return *grads, None
+
+
+_step = eager_apply(_Step)
