@@ -6,13 +6,24 @@
 namespace grouped_gemm::blaslt {
 namespace {
 
-template <class F>
-auto with_plan(const Queue& queue, const Matmul& matmul, F f) {
+struct SharedPlanner {
+  std::mutex mutex;  // its own, since a launch that blocks must not hold up other devices
+  Planner planner;
+};
+
+SharedPlanner& planner_of(const Queue& queue) {
   static std::mutex mutex;
   // hipBLASLt wants a handle for each stream. Never destroyed: at exit, the library may be gone.
-  static auto& planners = *new std::map<std::pair<int, void*>, Planner>;
+  static auto& planners = *new std::map<std::pair<int, void*>, SharedPlanner>;
   std::lock_guard lock(mutex);
-  return f(planners[{queue.device, kHip ? queue.stream : nullptr}].plan(matmul));
+  return planners[{queue.device, kHip ? queue.stream : nullptr}];
+}
+
+template <class F>
+auto with_plan(const Queue& queue, const Matmul& matmul, F f) {
+  SharedPlanner& shared = planner_of(queue);
+  std::lock_guard lock(shared.mutex);
+  return f(shared.planner.plan(matmul));
 }
 
 // hipBLASLt has no batch stride for a bias, so there such a batch goes one matrix at a time.
