@@ -69,10 +69,15 @@ __global__ void __launch_bounds__(kThreads, 2) sum_columns(Stack matrix, int lan
 template <class In, class Out>
 void launch(const Queue& queue, const Stack& matrix, const Stack& out) {
   const int vectors = matrix.columns / kPerLane<In>;
+  // Wide strips read best. Rows are shared out, and then strips narrowed, only to fill the GPU.
   unsigned blocks = 1, lanes = 32;
   while (divide_up(vectors, lanes) * blocks < kEnoughBlocks && lanes > kFewestLanes &&
          matrix.rows > blocks * kThreads / lanes * kLoadsInFlight) {
-    blocks < kLargestCluster ? blocks *= 2 : lanes /= 2;
+    if (blocks < kLargestCluster) {
+      blocks *= 2;
+    } else {
+      lanes /= 2;
+    }
   }
   cudaLaunchAttribute cluster;
   cluster.id = cudaLaunchAttributeClusterDimension;

@@ -1,4 +1,4 @@
-"""The commonest training step of a dense MLP, for less of the host's time than torch's own takes.
+"""The commonest training step of a dense MLP, for less of the host's time than the ops take.
 
 It takes only calls that the full path would pass to the same kernels unchanged, and leaves all
 others, and so every error, to that path.

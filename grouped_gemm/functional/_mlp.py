@@ -44,7 +44,8 @@ def mlp(
         row_weights: of x's shape less H; fp32 or of x's type.
     """
     function = resolve(activation)
-    if batch_sizes is row_weights is backend is None and isinstance(function, Activation):
+    plain = batch_sizes is None and row_weights is None and backend is None
+    if plain and isinstance(function, Activation):
         y = shortcut.mlp((x, up, down, up_bias, down_bias), function)
         if y is not None:
             return y
