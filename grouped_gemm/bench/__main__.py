@@ -33,6 +33,7 @@ def _run(args: argparse.Namespace) -> None:
     if gpu := torch.cuda.is_available():
         device, dtype, name = torch.device("cuda"), torch.bfloat16, torch.cuda.get_device_name()
         method = timing.QUICK if args.quick else timing.FULL
+        method = method._replace(window=method.window * suite.stretch)
     else:
         device, dtype, name, method = torch.device("cpu"), torch.float32, "CPU", timing.CPU
         workloads = [workload.scaled_down() for workload in workloads]

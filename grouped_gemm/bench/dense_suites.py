@@ -25,6 +25,7 @@ def without_experts(tokens: int, hidden: int, intermediate: int) -> Workload:
 
 MLPS = tuple(without_experts(t, h, 4 * h) for t, h in ((16384, 768), (8192, 2048), (4096, 5120)))
 _LINEARS = tuple(replace(w, name=f"{w.hidden} to {w.intermediate}") for w in MLPS)
+_CUBE = without_experts(8192, 8192, 8192)
 
 
 def _eager(x: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
@@ -106,4 +107,5 @@ DENSE = Suite("dense", "eager", "TFLOP/s", 1, _dense, MLPS)
 LINEAR = Suite(
     "linear", "torch", "TFLOP/s", len(LINEAR_ROWS) * len(LINEAR_ACTIVATIONS), _linear, _LINEARS
 )
-FP8 = Suite("fp8", "torch._scaled_mm", "TFLOP/s", 1, _fp8, (without_experts(8192, 8192, 8192),))
+# Its one case starts on an idle GPU, whose speed then swings with a period of about a second.
+FP8 = Suite("fp8", "torch._scaled_mm", "TFLOP/s", 1, _fp8, (_CUBE,), stretch=10)

@@ -54,6 +54,7 @@ class Suite(NamedTuple):
     cases: int  # for each workload
     run: Callable[[Workload, Settings], Iterator[Result]]
     workloads: tuple[Workload, ...] = tuple(WORKLOADS.values())  # unless others are asked for
+    stretch: int = 1  # how many times as long as usual its timing windows are
 
 
 def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:
