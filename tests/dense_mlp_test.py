@@ -81,6 +81,8 @@ def test_it_takes_whole_vectors_and_leaves_the_rest(target, hidden, fused):
         pytest.param(lambda x: torch.cat([x, x], -1)[..., 1 : x.shape[-1] + 1], id="unaligned"),
         pytest.param(lambda x: torch.stack([x, x], -1)[..., 0], id="spread"),
         pytest.param(lambda x: x[:1].expand_as(x), id="broadcast"),
+        pytest.param(lambda x: torch.cat([x.t()] * 2, -1)[..., : len(x)].t(), id="columns apart"),
+        pytest.param(lambda x: torch.stack([x.t()] * 2, -1)[..., 0].t(), id="columns spread"),
     ],
 )
 def test_any_layout(target, activation, meaning, ratio, lay_out):
@@ -91,7 +93,7 @@ def test_any_layout(target, activation, meaning, ratio, lay_out):
     for x, y in zip(actual, expected, strict=True):
         assert (x - y).float().norm() <= 0.01 * y.float().norm()
     for weight, gradient in zip(inputs[1:3], actual[2:4], strict=True):
-        assert gradient.T.is_contiguous() == weight.T.is_contiguous()
+        assert gradient.T.is_contiguous() == (weight.stride(0) == 1)
 
 
 @on_hopper

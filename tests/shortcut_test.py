@@ -28,6 +28,8 @@ CHANGES = {
     "last two transposed": lambda x: x.mT.contiguous().mT if x.dim() > 1 else x,
     "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     "fp16": torch.Tensor.half,
+    "fp32": torch.Tensor.float,
+    "fp64": torch.Tensor.double,
     "int32": torch.Tensor.int,
     "on the CPU": torch.Tensor.cpu,
     "a scalar": lambda x: x.flatten()[0],
@@ -85,39 +87,46 @@ def test_autocast_and_the_environment_still_choose(target, monkeypatch):
         gmm(*inputs)
 
 
+each_autocast = pytest.mark.parametrize("autocast", [None, torch.float16])
+
+
 def dense_inputs(target, activation, leading=(5,)):
     ratio = 2 if activation == "swiglu" else 1
     return [target.randn(*leading, 24), *weights(target, ratio, (), 24, 16)]
 
 
-def dense_step(inputs, activation):
+def dense_step(inputs, activation, autocast=None):
     """The result, and the gradients of those inputs that can have one."""
     leaves = [x.requires_grad_() for x in inputs if torch.is_tensor(x) and x.is_floating_point()]
-    y = mlp(*inputs[:3], up_bias=inputs[3], down_bias=inputs[4], activation=activation)
+    with torch.autocast("cuda", autocast, enabled=autocast is not None):
+        y = mlp(*inputs[:3], up_bias=inputs[3], down_bias=inputs[4], activation=activation)
     return [y, *torch.autograd.grad(y, leaves, y.detach())]
 
 
 @on_hopper
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
-def test_a_plain_dense_step_takes_it(target, activation, leading, large):
-    inputs = dense_inputs(target, activation, leading)
+@each_autocast
+def test_a_plain_dense_step_takes_it(target, activation, leading, autocast, large):
+    inputs = [x.float() if autocast else x for x in dense_inputs(target, activation, leading)]
     with mock.patch.object(_mlp, "check_mlp", side_effect=AssertionError):
-        results = dense_step(inputs, activation)
+        results = dense_step(inputs, activation, autocast)
     with mock.patch.object(_dense_shortcut, "mlp", return_value=None):
-        assert_same(results, dense_step(inputs, activation))
+        assert_same(results, dense_step(inputs, activation, autocast))
+    assert [x.dtype for x in results] == [autocast or target.dtype] + [inputs[0].dtype] * 5
 
 
 @on_hopper
 @pytest.mark.parametrize("change", CHANGES)
-def test_it_changes_no_dense_step_and_no_error(target, change, large):
+@each_autocast
+def test_it_changes_no_dense_step_and_no_error(target, change, autocast, large):
     for activation, changed, biased in itertools.product(["gelu", "swiglu"], range(5), [1, 0]):
         inputs = dense_inputs(target, activation)
         inputs[changed] = CHANGES[change](inputs[changed])
         inputs[4] = inputs[4] if biased else None
-        results = outcome(dense_step, inputs, activation)
+        results = outcome(dense_step, inputs, activation, autocast)
         with mock.patch.object(_dense_shortcut, "mlp", return_value=None):
-            expected = outcome(dense_step, inputs, activation)
+            expected = outcome(dense_step, inputs, activation, autocast)
         if isinstance(expected, str):
             assert results == expected
         else:
@@ -125,10 +134,8 @@ def test_it_changes_no_dense_step_and_no_error(target, change, large):
 
 
 @on_hopper
-def test_autocast_and_the_environment_still_choose_for_a_dense_step(target, large, monkeypatch):
+def test_the_environment_still_chooses_for_a_dense_step(target, large, monkeypatch):
     inputs = dense_inputs(target, "gelu")
-    with torch.autocast("cuda", torch.float16):
-        assert dense_step(inputs, "gelu")[0].dtype == torch.float16
     monkeypatch.setenv("GROUPED_GEMM_BACKEND", "cutlass")
     with mock.patch.object(dense_mlp, "forward", side_effect=AssertionError):
         dense_step(inputs, "gelu")

@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
+#include <cstring>
 #include <optional>
 #include <tuple>
 
@@ -88,15 +90,18 @@ inline blaslt::Matmul to_matmul(const std::tuple<Stack, Stack, Stack, Stack, Sta
   return {a, b, c, out, bias, aux, finish, tf32, algorithm, preferred};
 }
 
-inline dense_mlp::Tensors to_tensors(const std::tuple<Stack, Stack, Stack, Stack, Stack>& from) {
-  const auto& [x, up, down, up_bias, down_bias] = from;
-  return {x, up, down, up_bias, down_bias};
+inline dense_mlp::Layer to_layer(
+    const std::tuple<int, int64_t, int64_t, int64_t, int64_t, bool, bool, Activation>& from) {
+  const auto& [dtype, rows, depth, outputs, intermediate, up_t, down_t, activation] = from;
+  return {static_cast<DType>(dtype), rows, depth, outputs, intermediate, up_t, down_t, activation};
 }
 
-inline dense_mlp::Layer to_layer(
-    const std::tuple<dense_mlp::Tensors, Activation, Stack, Stack, uintptr_t>& from) {
-  const auto& [inputs, activation, pre, hidden, scratch] = from;
-  return {inputs, activation, pre, hidden, reinterpret_cast<void*>(scratch)};
+// For a struct of nothing but addresses.
+template <class T>
+T to_addresses(const std::array<uintptr_t, sizeof(T) / sizeof(void*)>& from) {
+  T addresses;
+  std::memcpy(&addresses, from.data(), sizeof(T));
+  return addresses;
 }
 
 template <auto convert>
@@ -133,6 +138,7 @@ GG_CAST(QuantizedWeights, to_weights);
 GG_CAST(QuantizedProduct, to_quantized);
 GG_CAST(blaslt::Finish, to_finish);
 GG_CAST(blaslt::Matmul, to_matmul);
-GG_CAST(dense_mlp::Tensors, to_tensors);
 GG_CAST(dense_mlp::Layer, to_layer);
+GG_CAST(dense_mlp::Forward, to_addresses<grouped_gemm::dense_mlp::Forward>);
+GG_CAST(dense_mlp::Backward, to_addresses<grouped_gemm::dense_mlp::Backward>);
 }  // namespace pybind11::detail

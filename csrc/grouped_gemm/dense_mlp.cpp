@@ -24,78 +24,108 @@ Stack partial_sums(int64_t rows, int64_t intermediate, bool gated) {
   return {nullptr, DType::kFloat32, 1, parts, columns, 0, columns, 1};
 }
 
-Problem one_group(const Queue& queue, const Layer& layer, const Stack& a, const Stack& b,
-                  const Stack& bias, const Stack& out) {
-  return {queue, a, b, {}, bias, out, false, false, false, layer.scratch};
-}
-
 template <class F>
 void with_products(DType dtype, F f) {
   if (dtype == DType::kBFloat16) return f(hopper::Products<DType::kBFloat16>{});
   f(hopper::Products<DType::kFloat16>{});
 }
 
-// out = a @ b + bias, unless out is null.
-void multiply(const Queue& queue, const Layer& layer, const Stack& a, const Stack& b,
-              const Stack& out, const Stack& bias = {}) {
-  if (!out.data) return;
-  if (out.column_stride != 1) {
-    return multiply(queue, layer, b.transposed(), a.transposed(), out.transposed());
-  }
-  static const int plain = blaslt::epilogues().at("DEFAULT");
-  static const int biased = blaslt::epilogues().at("BIAS");
-  const blaslt::Finish finish{bias.data ? biased : plain, 1, 0};
-  blaslt::matmul(queue, {a, b, {}, out, bias, {}, finish, false}, {layer.scratch});
-}
+// What one pass's launches share, and the layout of each tensor and its gradient.
+struct Pass {
+  const Queue& queue;
+  const Layer& layer;
+  void* scratch;
 
-// Fills grad_pre, and returns a matrix that has its column sums.
-Stack through_down(const Queue& queue, const Layer& layer, const Stack& grad,
-                   const Stack& grad_pre) {
-  const Stack& down = layer.inputs.down;
-  const bool gated = layer.activation.gate != Gate::kNone;
-  Stack sums = partial_sums(grad.rows, down.columns, gated);
-  sums.data = static_cast<char*>(layer.scratch) + kCounterBytes;
-  const Problem problem = one_group(queue, layer, grad, down, {}, sums);
-  with_products(grad.dtype, [&](auto products) {
-    if (gated) {
-      products.differentiate(problem, {}, layer.activation, layer.pre, {}, grad_pre, {});
-    } else {
-      products.differentiate_dense(problem, layer.activation, layer.pre, grad_pre);
-    }
-  });
-  return gated ? grad_pre : sums;
-}
+  bool gated() const { return layer.activation.gate != Gate::kNone; }
+  int64_t width() const { return layer.intermediate * (1 + gated()); }
+
+  Stack matrix(void* data, int64_t rows, int64_t columns, bool transposed = false) const {
+    if (!data) return {};
+    if (transposed) return matrix(data, columns, rows).transposed();
+    return {data, layer.dtype, 1, rows, columns, 0, columns, 1};
+  }
+  Stack bias(void* data, int64_t columns) const {
+    return data ? Stack{data, layer.dtype, 1, 1, columns, 0, 0, 1} : Stack{};
+  }
+  Stack x(void* data) const { return matrix(data, layer.rows, layer.depth); }
+  Stack pre(void* data) const { return matrix(data, layer.rows, width()); }
+  Stack hidden(void* data) const { return matrix(data, layer.rows, layer.intermediate); }
+  Stack out(void* data) const { return matrix(data, layer.rows, layer.outputs); }
+  Stack up(void* data) const { return matrix(data, width(), layer.depth, layer.up_transposed); }
+  Stack down(void* data) const {
+    return matrix(data, layer.outputs, layer.intermediate, layer.down_transposed);
+  }
+  Stack up_bias(void* data) const { return bias(data, width()); }
+  Stack down_bias(void* data) const { return bias(data, layer.outputs); }
+
+  Problem one_group(const Stack& a, const Stack& b, const Stack& bias, const Stack& out) const {
+    return {queue, a, b, {}, bias, out, false, false, false, scratch};
+  }
+
+  // out = a @ b + bias, unless out is null.
+  void multiply(const Stack& a, const Stack& b, const Stack& out, const Stack& bias = {}) const {
+    if (!out.data) return;
+    if (out.column_stride != 1) return multiply(b.transposed(), a.transposed(), out.transposed());
+    static const int plain = blaslt::epilogues().at("DEFAULT");
+    static const int biased = blaslt::epilogues().at("BIAS");
+    const blaslt::Finish finish{bias.data ? biased : plain, 1, 0};
+    blaslt::matmul(queue, {a, b, {}, out, bias, {}, finish, false}, {scratch});
+  }
+
+  // Fills grad_pre, and returns a matrix that has its column sums.
+  Stack through_down(const Stack& grad, const Stack& down, const Stack& pre,
+                     const Stack& grad_pre) const {
+    Stack sums = partial_sums(layer.rows, layer.intermediate, gated());
+    sums.data = static_cast<char*>(scratch) + kCounterBytes;
+    const Problem problem = one_group(grad, down, {}, sums);
+    with_products(layer.dtype, [&](auto products) {
+      if (gated()) {
+        products.differentiate(problem, {}, layer.activation, pre, {}, grad_pre, {});
+      } else {
+        products.differentiate_dense(problem, layer.activation, pre, grad_pre);
+      }
+    });
+    return gated() ? grad_pre : sums;
+  }
+};
 
 }  // namespace
 
-size_t scratch_bytes(int64_t rows, int64_t width) {
+size_t scratch_bytes(int64_t rows, int64_t intermediate) {
   size_t bytes = blaslt::kWorkspaceBytes;
   for (bool gated : {false, true}) {
-    const Stack sums = partial_sums(rows, gated ? width / 2 : width, gated);
+    const Stack sums = partial_sums(rows, intermediate, gated);
     bytes = std::max(bytes, kCounterBytes + sums.rows * sums.columns * sizeof(float));
   }
   return bytes;
 }
 
-void forward(const Queue& queue, const Layer& layer, const Stack& out) {
-  const auto& [x, up, down, up_bias, down_bias] = layer.inputs;
-  const Problem problem = one_group(queue, layer, x, up.transposed(), up_bias, layer.hidden);
-  with_products(x.dtype, [&](auto products) {
-    products.activate(problem, {}, layer.activation, layer.pre, {});
+void forward(const Queue& queue, const Layer& layer, const Forward& tensors) {
+  const Pass pass{queue, layer, tensors.scratch};
+  const auto& [x, up, down, up_bias, down_bias] = tensors.inputs;
+  const Stack hidden = pass.hidden(tensors.hidden);
+  const Problem problem =
+      pass.one_group(pass.x(x), pass.up(up).transposed(), pass.up_bias(up_bias), hidden);
+  with_products(layer.dtype, [&](auto products) {
+    products.activate(problem, {}, layer.activation, pass.pre(tensors.pre), {});
   });
-  multiply(queue, layer, layer.hidden, down.transposed(), out, down_bias);
+  pass.multiply(hidden, pass.down(down).transposed(), pass.out(tensors.out),
+                pass.down_bias(down_bias));
 }
 
-void backward(const Queue& queue, const Layer& layer, const Stack& grad, const Stack& grad_pre,
-              const Tensors& grads) {
-  if (grads.down_bias.data) hopper::column_sums(queue, grad, grads.down_bias);
-  multiply(queue, layer, grad.transposed(), layer.hidden, grads.down);
+void backward(const Queue& queue, const Layer& layer, const Backward& tensors) {
+  const Pass pass{queue, layer, tensors.scratch};
+  const Inputs& grads = tensors.grads;
+  const Stack grad = pass.out(tensors.grad), grad_pre = pass.pre(tensors.grad_pre);
+  if (grads.down_bias) hopper::column_sums(queue, grad, pass.down_bias(grads.down_bias));
+  pass.multiply(grad.transposed(), pass.hidden(tensors.hidden), pass.down(grads.down));
   if (!grad_pre.data) return;
 
-  const Stack parts = through_down(queue, layer, grad, grad_pre);
-  if (grads.up_bias.data) hopper::column_sums(queue, parts, grads.up_bias);
-  multiply(queue, layer, grad_pre, layer.inputs.up, grads.x);
-  multiply(queue, layer, grad_pre.transposed(), layer.inputs.x, grads.up);
+  const Stack parts =
+      pass.through_down(grad, pass.down(tensors.down), pass.pre(tensors.pre), grad_pre);
+  if (grads.up_bias) hopper::column_sums(queue, parts, pass.up_bias(grads.up_bias));
+  pass.multiply(grad_pre, pass.up(tensors.up), pass.x(grads.x));
+  pass.multiply(grad_pre.transposed(), pass.x(tensors.x), pass.up(grads.up));
 }
 
 }  // namespace grouped_gemm::dense_mlp

@@ -19,7 +19,7 @@ DTYPES = (
     *(torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2),
     *(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
 )
-_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def _on(device: int, function: Callable[..., Any], *arguments: object) -> Any:
 def raw(tensor: Tensor | None) -> tuple[int, int, tuple[int, ...], tuple[int, ...]] | None:
     if tensor is None:
         return None
-    return tensor.data_ptr(), _CODES[tensor.dtype], tensor.shape, tensor.stride()
+    return tensor.data_ptr(), CODES[tensor.dtype], tensor.shape, tensor.stride()
 
 
 def _queue(device: int) -> tuple[int, int]:

@@ -86,11 +86,13 @@ def aligned_either_way(stack: Tensor, distinct_lines: bool) -> Tensor:
     return aligned(stack, distinct_lines)
 
 
-def restored(saved: Tensor) -> Tensor:
-    """Contiguous and on 16 bytes, as it was saved. A hook may give it back in any layout."""
-    if saved.is_contiguous() and saved.data_ptr() % _ALIGNMENT == 0:
-        return saved
-    return saved.clone(memory_format=torch.contiguous_format)
+def flat(x: Tensor) -> Tensor:
+    """Contiguous and on 16 bytes. A tensor saved so may come back from a hook in any layout."""
+    return x if is_flat(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def is_flat(x: Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0
 
 
 def is_packed(x: Tensor) -> bool:

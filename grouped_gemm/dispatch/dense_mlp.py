@@ -7,43 +7,43 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.dispatch import _extension
-from grouped_gemm.dispatch._extension import raw
-from grouped_gemm.dispatch.alignment import aligned, aligned_either_way
+from grouped_gemm.dispatch.alignment import flat, is_transposed
 from grouped_gemm.dispatch.fused import Code
 
-Tensors = Sequence[Any]  # x, up, down, up_bias and down_bias, or their gradients; some may be None
+Tensors = Sequence[Any]  # some may be None
+Layer = tuple[Any, ...]
 
 
 def ready(inputs: Tensors) -> Tensors:
-    """As both passes need them. Packed ones already are."""
-    x, up, down, up_bias, down_bias = inputs
-    weights = aligned_either_way(up, True), aligned_either_way(down, True)
-    return aligned(x, True), *weights, up_bias, None if down_bias is None else aligned(down_bias)
+    """x, up, down and the two biases, each flat. A transposed weight stays so."""
+    x, up, down, *biases = inputs
+    weights = [flat(w.T).T if is_transposed(w) else flat(w) for w in (up, down)]
+    return flat(x), *weights, *[None if bias is None else flat(bias) for bias in biases]
 
 
-def forward(inputs: Tensors, activation: Code, out: Tensor, pre: Tensor, hidden: Tensor) -> None:
-    _call("dense_mlp_forward", inputs, activation, pre, hidden, raw(out))
+def describe(inputs: Tensors, activation: Code) -> Layer:
+    """`inputs` are ready."""
+    x, up, down, _, _ = inputs
+    transposed = not up.is_contiguous(), not down.is_contiguous()
+    return _extension.CODES[x.dtype], *x.shape, *down.shape, *transposed, activation
 
 
-def backward(
-    inputs: Tensors,
-    activation: Code,
-    pre: Tensor,
-    hidden: Tensor | None,
-    grad: Tensor,
-    grads: Tensors,
-) -> None:
-    """Fills those of `grads` that are given. `grad` is aligned, with distinct lines."""
-    grad_x, grad_up, _, grad_up_bias, _ = grads
+def forward(layer: Layer, inputs: Tensors, out: Tensor, pre: Tensor, hidden: Tensor) -> None:
+    _call("dense_mlp_forward", layer, pre, (*inputs, out, pre, hidden))
+
+
+def backward(layer: Layer, operands: Tensors, grads: Tensors) -> None:
+    """Fills those of the inputs' `grads` that are given, each in its ready input's layout.
+
+    `operands` are x, up and down when ready, and the result's gradient, pre and hidden when flat.
+    """
+    pre, (grad_x, grad_up, _, grad_up_bias, _) = operands[4], grads
     grad_pre = None if grad_x is grad_up is grad_up_bias is None else torch.empty_like(pre)
-    rest = raw(grad), raw(grad_pre), tuple(map(raw, grads))
-    _call("dense_mlp_backward", inputs, activation, pre, hidden, *rest)
+    _call("dense_mlp_backward", layer, pre, (*grads, *operands, grad_pre))
 
 
-def _call(
-    name: str, inputs: Tensors, activation: Code, pre: Tensor, hidden: Tensor | None, *rest: object
-) -> None:
-    kernels = _extension.kernels()
-    scratch = pre.new_empty(kernels.dense_mlp_scratch_bytes(*pre.shape), dtype=torch.uint8)
-    layer = tuple(map(raw, inputs)), activation, raw(pre), raw(hidden), scratch.data_ptr()
-    _extension.call(getattr(kernels, name), pre.get_device(), layer, *rest)
+def _call(name: str, layer: Layer, pre: Tensor, tensors: Tensors) -> None:
+    kernels, (_, rows, _, _, intermediate, *_) = _extension.kernels(), layer
+    scratch = pre.new_empty(kernels.dense_mlp_scratch_bytes(rows, intermediate), dtype=torch.uint8)
+    addresses = [0 if x is None else x.data_ptr() for x in (*tensors, scratch)]
+    _extension.call(getattr(kernels, name), pre.get_device(), layer, addresses)

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 from grouped_gemm._library import define
 from grouped_gemm.dispatch import dense_mlp as passes
-from grouped_gemm.dispatch.alignment import aligned, restored
-from grouped_gemm.dispatch.fused import Code
+from grouped_gemm.dispatch.alignment import flat, is_transposed
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._dense import weight_gradient
 
@@ -26,8 +25,9 @@ def allocate(x: Tensor, up: Tensor, down: Tensor, *_: Any) -> tuple[Tensor, ...]
     return x.new_empty(rows, width), x.new_empty(rows, up.shape[0]), x.new_empty(rows, intermediate)
 
 
-def _ready(layer: Sequence[Any]) -> tuple[passes.Tensors, Code]:
-    return passes.ready(layer[:_INPUTS]), activations.encode(activations.rebuild(*layer[_INPUTS:]))
+def _ready(layer: Sequence[Any]) -> tuple[passes.Layer, passes.Tensors]:
+    inputs, activation = passes.ready(layer[:_INPUTS]), activations.rebuild(*layer[_INPUTS:])
+    return passes.describe(inputs, activations.encode(activation)), inputs
 
 
 def _forward(*layer: Any) -> tuple[Tensor, ...]:
@@ -39,17 +39,23 @@ def _forward(*layer: Any) -> tuple[Tensor, ...]:
 def _allocate_backward(
     grad: Tensor, pre: Tensor, hidden: Tensor | None, needs: list[bool], *layer: Any
 ) -> list[Tensor]:
-    """A weight's gradient has that weight's layout."""
-    wanted = [(i, layer[i]) for i, needed in enumerate(needs) if needed]
-    return [torch.empty_like(x) if i else x.new_empty(x.shape) for i, x in wanted]
+    """A transposed weight's gradient is transposed too."""
+
+    def like(x: Tensor, is_weight: bool) -> Tensor:
+        if is_weight and is_transposed(x):
+            return x.new_empty_strided(x.shape, (1, x.shape[0]))
+        return x.new_empty(x.shape)
+
+    return [like(layer[i], i in (1, 2)) for i, needed in enumerate(needs) if needed]
 
 
 def _backward(
     grad: Tensor, pre: Tensor, hidden: Tensor | None, needs: list[bool], *layer: Any
 ) -> list[Tensor]:
     grads = _allocate_backward(grad, pre, hidden, needs, *layer)
-    kept = restored(pre), None if hidden is None else restored(hidden)
-    passes.backward(*_ready(layer), *kept, aligned(grad, True), _spread(grads, needs))
+    described, inputs = _ready(layer)
+    rest = flat(grad), flat(pre), None if hidden is None else flat(hidden)
+    passes.backward(described, (*inputs[:3], *rest), _spread(grads, needs))
     return grads
 
 

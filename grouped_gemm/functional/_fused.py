@@ -13,7 +13,7 @@ from grouped_gemm import dispatch
 from grouped_gemm._checks import cast
 from grouped_gemm._library import define, needs_gradient
 from grouped_gemm.dispatch import Problem, fused, hopper, routing
-from grouped_gemm.dispatch.alignment import restored
+from grouped_gemm.dispatch.alignment import flat
 from grouped_gemm.dispatch.hopper import Gather
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation
@@ -166,9 +166,9 @@ def _forward(keep: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(grad: Tensor, pre: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
-    layer, pre = Layer(*arguments), restored(pre)
+    layer, pre = Layer(*arguments), flat(pre)
     if layer.slots is not None and layer.rows is not None:
-        sizes, slots, rows = map(restored, (layer.sizes, layer.slots, layer.rows))
+        sizes, slots, rows = map(flat, (layer.sizes, layer.slots, layer.rows))
         layer = layer._replace(sizes=sizes, slots=slots, rows=rows)
     steps = _Steps(layer)
     wanted = [name for name, needed in zip(Layer._fields, needs, strict=False) if needed]

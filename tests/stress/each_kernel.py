@@ -74,7 +74,8 @@ def dense_layer(x, up, down, gate):
     pre, hidden = x.new_empty(len(x), len(up)), x.new_empty(len(x), INNER)
     fused.activate(x, None, up.T[None], None, dense.ONE_GROUP, code, None, pre, hidden)
     grads = x.new_empty(len(up)), x.new_empty(HIDDEN)
-    dense_mlp.backward((x, up, down, None, None), code, pre, None, x, (None, None, None, *grads))
+    layer = dense_mlp.describe((x, up, down, None, None), code)
+    dense_mlp.backward(layer, (x, up, down, x, pre, None), (None, None, None, *grads))
     assert all(result.isfinite().all() for result in (hidden, *grads))
 
 
