@@ -79,7 +79,7 @@ def operands(first: Tensor, named: dict[str, Any], autocast: bool = True) -> tor
             continue
         tensor(name, value, FLOATS)
         if dtype is None:
-            low = _autocast_dtype(first) if autocast else None
+            low = autocast_dtype(first) if autocast else None
         else:
             device(name, value, first.device)
         cast = low if low is not None and value.dtype != torch.float64 else value.dtype
@@ -116,7 +116,7 @@ def detached(named: Mapping[str, object], feature: str) -> None:
             )
 
 
-def _autocast_dtype(value: Tensor) -> torch.dtype | None:
+def autocast_dtype(value: Tensor) -> torch.dtype | None:
     kind = "cuda" if value.is_cuda else value.device.type  # which is slow
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

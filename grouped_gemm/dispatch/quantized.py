@@ -154,7 +154,7 @@ def _warp_kernels(x: Tensor) -> Any:
 
 def _encode(weight: Packed) -> tuple[object, ...]:
     for tensor in weight[:3]:
-        if isinstance(tensor, Tensor) and (tensor.data_ptr() % 16 or not tensor.is_contiguous()):
+        if isinstance(tensor, Tensor) and not alignment.is_flat(tensor):
             raise ValueError(
                 "the QuantizedWeight has a buffer that is strided or does not start on 16 bytes; "
                 "expected its own, or clones"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouped_gemm._checks import MAX_DIMENSION, cast
+from grouped_gemm._checks import MAX_DIMENSION, autocast_dtype, cast
 from grouped_gemm._library import eager_apply, needs_dispatcher, needs_gradient
 from grouped_gemm.dispatch import dense, fused
 from grouped_gemm.dispatch import dense_mlp as passes
@@ -27,8 +27,8 @@ def mlp(inputs: tuple[Any, ...], activation: Activation) -> Tensor | None:
     tensors = [x, up, down, *[bias for bias in inputs[3:] if bias is not None]]
     if not needs_gradient(*tensors) or needs_dispatcher(tensors):
         return None
-    device, autocast = x.device, torch.is_autocast_enabled("cuda")
-    dtype = torch.get_autocast_dtype("cuda") if autocast else x.dtype
+    device, autocast = x.device, autocast_dtype(x)
+    dtype = autocast or x.dtype
     if not fused.available(device, dtype, None):
         return None
     dtypes = _AUTOCAST if autocast else (dtype,)
