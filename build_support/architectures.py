@@ -25,9 +25,11 @@ class Architecture(NamedTuple):
         return f"-gencode=arch=compute_{self.sm},code={code}"
 
 
-def parse(text: str | None) -> list[Architecture]:
+def parse(text: str | None, nvcc: tuple[int, ...] = (13, 0)) -> list[Architecture]:
     """The architectures in torch's notation, such as "8.0 8.6+PTX;9.0a", in rising order."""
-    text = (text or "").strip() or DEFAULT
+    # Driver 580 runs the machine code of any CUDA 13, but cannot compile PTX from after 13.0.
+    default = f"{DEFAULT};10.0;12.0" if nvcc >= (13, 1) else DEFAULT
+    text = (text or "").strip() or default
     for name, numbers in _NAMES.items():
         text = text.replace(name, numbers)
     ptx: dict[int, bool] = {}

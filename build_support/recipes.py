@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -43,13 +44,15 @@ class Folder:
 
 
 def cuda(folder: Folder) -> Recipe:
-    nvcc, link_flags = toolchain.system_nvcc(), "-cudart static -ldl -lpthread"
-    common = f"-Xcompiler {','.join(_HOST_FLAGS)}"
+    host = f"-ccbin {shlex.quote(toolchain.host_compiler())}"
+    nvcc, link_flags = toolchain.system_nvcc(), f"{host} -cudart static -ldl -lpthread"
+    common = f"{host} -Xcompiler {','.join(_HOST_FLAGS)}"
     if nvcc is None:
         home = folder.link("cuda", toolchain.in_wheel("nvidia-cuda-nvcc", "nvidia/cu13"))
         nvcc, link_flags = home / "bin" / "nvcc", f"{link_flags} -L{home}/lib"
         # nvcc's own -I would have ninja track these headers, which pip unpacks anew each time.
         common += f" -isystem {home}/include -isystem {home}/include/cccl"
+        toolchain.require_working(folder.path / nvcc)
     version = toolchain.nvcc_version(folder.path / nvcc)
     common += " -DNVCC_" + "_".join(map(str, version))  # so that a new compiler rebuilds
 
@@ -59,7 +62,7 @@ def cuda(folder: Folder) -> Recipe:
         cutlass = folder.wheel_headers("nvidia-cutlass", "cutlass_library/source/include")
     device = f"--expt-relaxed-constexpr -Xfatbin -compress-all {cutlass}"
 
-    targets = architectures.parse(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    targets = architectures.parse(os.environ.get("TORCH_CUDA_ARCH_LIST"), version)
     defines = _built_for(" ".join(map(str, targets)))
     sources: dict[str, str] = {}
     if modern := [target.flag() for target in targets if target.sm >= 80]:

@@ -1,11 +1,13 @@
 """Finds the compiler and the headers, and names the wheels that stand in for missing ones."""
 
 import functools
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,10 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 CUTLASS_CHECKOUT = ROOT / "third_party" / "cutlass" / "include"
 OLDEST_TOOLKIT = (12, 4)
+# The CUDA releases that pip may fetch, each with the newest g++ and glibc that it takes. The first
+# that suits the host is used, since the kernels are tuned with 13.0.
+_RELEASES = {"13.0": (15, 41), "13.2": (15, math.inf), "13.4": (16, math.inf)}
+_PROBE = "#include <cmath>\n#include <string>\n__global__ void kernel() {}\n"
 
 
 def target() -> str:
@@ -41,7 +47,52 @@ def requirements() -> list[str]:
         return needed
     if wheel := cublas_wheel():
         needed.append(wheel.name + wheel.pin)
-    return needed if system_nvcc() else needed + _pins("toolkit.txt")
+    if not system_nvcc():
+        needed.append(f"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]=={release_for(*host_versions())}.*")
+    return needed
+
+
+def host_compiler() -> str:
+    name = os.environ.get("NVCC_CCBIN") or shutil.which("g++") or os.environ.get("CXX") or "g++"
+    found = shutil.which(f"{name}/g++" if os.path.isdir(name) else name)
+    if not found:
+        raise SystemExit(f"The build needs a C++ compiler, and {name} is missing. {_cure()}")
+    return found
+
+
+def host_versions() -> tuple[int, int]:
+    """The host compiler's major version as a g++, and the minor version of its glibc 2 headers."""
+    command = [host_compiler(), "-dM", "-E", "-x", "c++", "-include", "features.h", os.devnull]
+    text = subprocess.run(command, capture_output=True, text=True).stdout
+    macros = dict(re.findall(r"#define (\w+) (\d+)$", text, re.MULTILINE))
+    return int(macros.get("__GNUC__", 0)), int(macros.get("__GLIBC_MINOR__", 0))
+
+
+def release_for(gcc: int, glibc: int) -> str:
+    for release, (newest_gcc, newest_glibc) in _RELEASES.items():
+        if gcc <= newest_gcc and glibc <= newest_glibc:
+            return release
+    raise SystemExit(f"The CUDA compilers that the build fetches do not take g++ {gcc}. {_cure()}")
+
+
+def compile_fault(nvcc: Path) -> str | None:
+    """The first error of that nvcc on the host compiler's own headers, if it has one."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cu").write_text(_PROBE)
+        command = [str(nvcc.absolute()), "-ccbin", host_compiler(), "-std=c++17", "-c", "probe.cu"]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    lines = run.stderr.splitlines() or ["no message"]
+    return next((line for line in lines if "error" in line), lines[0]) if run.returncode else None
+
+
+def require_working(nvcc: Path) -> None:
+    if fault := compile_fault(nvcc):
+        raise SystemExit(f"nvcc cannot work with {host_compiler()}: {fault}\n{_cure()}")
+
+
+def _cure() -> str:
+    newest = max(gcc for gcc, _ in _RELEASES.values())
+    return f"Install a g++ from 10 to {newest}, and name it, as in NVCC_CCBIN=g++-14 pip install ."
 
 
 def rocm_home() -> Path | None:
@@ -62,7 +113,8 @@ class Wheel(NamedTuple):
 def cublas_wheel() -> Wheel | None:
     """Where cublasLt.h comes from, unless the system's toolkit has it."""
     if nvcc := system_nvcc():
-        command: list[str | Path] = [nvcc, "-E", "-x", "c++", "-include", "cublasLt.h", os.devnull]
+        command = [str(nvcc), "-ccbin", host_compiler(), "-E", "-x", "c++", os.devnull]
+        command += ["-include", "cublasLt.h"]
         if subprocess.run(command, capture_output=True).returncode == 0:
             return None
         major, minor, _ = nvcc_version(nvcc)
@@ -73,15 +125,17 @@ def cublas_wheel() -> Wheel | None:
 
 @functools.cache
 def system_nvcc() -> Path | None:
-    """The system's compiler, if it has one that is recent enough."""
+    """The system's compiler, if it has one that is recent enough and suits the host's headers."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     for candidate in (home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
         found = candidate and shutil.which(candidate)
         if not found:
             continue
-        if nvcc_version(Path(found)) >= OLDEST_TOOLKIT:
+        old = nvcc_version(Path(found)) < OLDEST_TOOLKIT
+        fault = f"it is older than CUDA {OLDEST_TOOLKIT}" if old else compile_fault(Path(found))
+        if not fault:
             return Path(found)
-        print(f"Not using {found}: it is older than CUDA {OLDEST_TOOLKIT}", file=sys.stderr)
+        print(f"Not using {found}: {fault}", file=sys.stderr)
     return None
 
 

@@ -86,3 +86,30 @@ def test_the_module_has_every_name_that_the_bindings_give_it():
     names = re.findall(r'"(\w+)"', source.partition("#if")[0])
     assert len(names) > 5
     assert [name for name in names if not hasattr(kernels, name)] == []
+
+
+def test_a_compiler_newer_than_driver_580_builds_machine_code_for_blackwell():
+    assert [target.sm for target in architectures.parse(None, (13, 2, 86))] == [80, 90, 100, 120]
+    assert architectures.parse("9.0", (13, 2, 86)) == [(90, False)]
+
+
+@pytest.mark.parametrize(
+    ("gcc", "glibc", "release"), [(12, 36, "13.0"), (15, 43, "13.2"), (16, 39, "13.4")]
+)
+def test_the_oldest_compiler_that_suits_the_host_is_fetched(monkeypatch, gcc, glibc, release):
+    monkeypatch.setenv("GROUPED_GEMM_TARGET", "cuda")
+    monkeypatch.setattr(toolchain, "system_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "host_versions", lambda: (gcc, glibc))
+    assert toolchain.requirements()[-1].endswith(f"=={release}.*")
+
+
+def test_a_host_compiler_that_cannot_work_gets_the_cure(monkeypatch, tmp_path):
+    with pytest.raises(SystemExit, match=r"g\+\+ 17.* NVCC_CCBIN="):
+        toolchain.release_for(17, 43)
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho V13.0.88; echo 'mathcalls.h: error: rsqrt' >&2; exit 1\n")
+    nvcc.chmod(0o755)
+    with pytest.raises(SystemExit, match=r"error: rsqrt\n.* NVCC_CCBIN="):
+        toolchain.require_working(nvcc)
+    monkeypatch.setattr(toolchain.shutil, "which", lambda _: str(nvcc))
+    assert toolchain.system_nvcc.__wrapped__() is None
