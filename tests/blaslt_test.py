@@ -42,6 +42,8 @@ def assert_close(actual, exact, tolerance):
 
 def check_epilogue(epilogue, a, b, own=(), tolerance=0.01, c=None, **options):
     """The inputs have the batch `own`. A derivative's comes from the matching forward call."""
+    if torch.version.hip and (re.search("RELU_AUX|DRELU", epilogue) or a.dtype == FP64):
+        pytest.skip("hipBLASLt has no relu_aux and no fp64")
     takes, returns = EPILOGUES[epilogue].takes, EPILOGUES[epilogue].returns
     m, n, dtype = a.shape[-2], b.shape[-1], options.get("out_dtype", a.dtype)
     pre, inputs = options.get("alpha", 1) * a.double() @ b.double(), {}

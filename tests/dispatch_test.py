@@ -12,30 +12,43 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grouped_gemm import info
-from grouped_gemm.dispatch import Problem, _extension, choice, grouped_mm, machine
+from grouped_gemm.dispatch import Problem, _extension, choice, grouped_mm, machine, routing, vendor
 from support import BF16, FP16, FP32, FP64, python
 
 GPU = torch.device("cuda", 0)
 CACHES = [_extension.kernels, machine.sm, machine.build_fault]
-CACHES += [choice.defaults, choice.unfitness, choice._warn_once]
+CACHES += [choice.defaults, choice.unfitness, choice._warn_once, routing._built_for, vendor.library]
 
 
 @pytest.fixture
 def simulate(monkeypatch):
     """Pretends to have a GPU, and a compiled module with these properties."""
 
-    def set_up(sm, built="8.0+PTX 9.0", driver=13, platform="cuda", hip=None, missing=False):
+    def set_up(
+        sm,
+        built="8.0+PTX 9.0",
+        driver=13,
+        platform="cuda",
+        hip=None,
+        missing=False,
+        toolkit=(13, 0),
+        torch_cuda="13.0",
+    ):
         module = types.SimpleNamespace(
             platform=platform,
-            toolkit=(13, 0),
+            toolkit=toolkit,
+            sort=None,
             architectures=built.split(),
             driver=lambda: (driver, 0),
             set_torch_library=lambda path: None,
             **{"hopper_bf16": None} if "9.0" in built else {},
         )
-        properties = types.SimpleNamespace(name="Simulated", total_memory=2**33, gcnArchName="gfx")
+        properties = types.SimpleNamespace(
+            name="Simulated", total_memory=2**33, gcnArchName="gfx942:xnack-"
+        )
         monkeypatch.setitem(sys.modules, "_grouped_gemm_kernels", None if missing else module)
         monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
         monkeypatch.setattr(grouped_mm, "_TORCH_HAS_KERNELS", True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(sm, 10))
@@ -89,6 +102,51 @@ def test_what_torchs_op_lacks_goes_to_cutlass(simulate, option):
         chosen(BF16, "grouped_mm", **option)
 
 
+@pytest.mark.parametrize(("sm", "name"), [(86, "cutlass"), (90, "hopper"), (121, "cutlass")])
+def test_machine_code_runs_on_an_older_driver_of_its_major_version(simulate, sm, name):
+    simulate(sm, "8.0+PTX 9.0 10.0 12.0", toolkit=(13, 4))
+    assert chosen(BF16) == name
+
+
+@pytest.mark.parametrize(("sm", "name"), [(100, "grouped_mm"), (103, "cutlass")])
+def test_a_torch_for_cuda_12_8_has_no_grouped_op_for_sm_103(simulate, sm, name):
+    simulate(sm, torch_cuda="12.8")
+    assert chosen(BF16) == name
+
+
+@pytest.mark.parametrize("built", ["gfx90a", "gfx90a gfx942"])
+def test_amd_routing_kernels_run_only_where_they_were_built_for(simulate, built):
+    simulate(94, built, platform="rocm", hip="6.0")
+    assert routing._built_for(GPU) == ("gfx942" in built)
+
+
+def test_hipblaslt_makes_no_handle_during_capture(simulate, monkeypatch):
+    simulate(94, platform="rocm", hip="6.0")
+    state, x = {"stream": "warm", "capturing": False}, torch.ones(8, 8)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: state["stream"])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state["capturing"])
+    monkeypatch.setattr(_extension, "call", lambda *_: "called")
+    monkeypatch.setattr(vendor, "epilogues", lambda: {"DEFAULT": 1})
+    matmul = vendor.Matmul(x, x, None, x, None, None, vendor.Finish())
+    for state["capturing"] in (False, True):
+        assert vendor._call(None, matmul, None) == "called"
+    state["stream"] = "new"
+    with pytest.raises(RuntimeError, match="one call on the stream before the capture"):
+        vendor._call(None, matmul, None)
+
+
+def test_cublaslt_keeps_to_one_stream_where_it_has_the_fault(host_code):
+    cases = [(9, 130100), (10, 120800), (10, 130201), (11, 130100), (10, 130300), (12, 130100)]
+    assert [host_code.overlaps(*case) for case in cases] == [1, 0, 0, 0, 1, 1]
+
+
+def test_what_hipblaslt_needs_that_cublaslt_does_not(host_code):
+    for hip in (0, 1):
+        assert host_code.internal_error_is_a_refusal(hip) == hip
+        assert [host_code.splits_for_aux(hip, stride) for stride in (0, 64)] == [hip, 0]
+        assert host_code.addend_bytes_beside_fp8(hip) == (1 if hip else 2)
+
+
 def test_an_amd_gpu_defaults_to_torch_and_may_opt_in(simulate):
     simulate(94, built="", platform="rocm", hip="6.0")
     assert (chosen(BF16), chosen(BF16, "blaslt")) == ("torch", "blaslt")
@@ -108,6 +166,7 @@ def test_an_amd_gpu_defaults_to_torch_and_may_opt_in(simulate):
         ({"sm": 90, "driver": 12}, "update it to 580 or newer"),
         ({"sm": 80, "built": "8.6+PTX 9.0"}, "TORCH_CUDA_ARCH_LIST=8.0"),
         ({"sm": 120, "built": "8.0 9.0"}, "TORCH_CUDA_ARCH_LIST=12.0"),
+        ({"sm": 120, "toolkit": (13, 2)}, "PTX of CUDA 13.2, which a driver for CUDA 13.0"),
         ({"sm": 80, "built": "7.5+PTX"}, "TORCH_CUDA_ARCH_LIST=8.0"),
         ({"sm": 80, "platform": "rocm"}, "GROUPED_GEMM_TARGET=cuda"),
     ],

@@ -154,15 +154,20 @@ else:
             expected[f"grouped_gemm.gmm(a, b, torch.tensor({values}), backend={backend!r})"] = (
                 "stopped"
             )
-    expected["grouped_gemm.moe(a, torch.full((6, 1), 3), a[:, :1], b, b, activation='relu')"] = (
-        "stopped"
-    )
+    for slots in (1, 400):  # each of the two sorts
+        ids = f"torch.full((6, {slots}), 3)"
+        expected[f"grouped_gemm.moe(a, {ids}, {ids}.float(), b, b, activation='relu')"] = "stopped"
     env = os.environ | {"CUDA_LAUNCH_BLOCKING": "0"}
     with ThreadPoolExecutor() as pool:
         runs = pool.map(
             lambda c: python("-c", script.format(call=c), env=env, timeout=90), expected
         )
-    assert dict(zip(expected, (run.stdout.strip() for run in runs), strict=True)) == expected
+    outputs = dict(zip(expected, (run.stdout for run in runs), strict=True))
+    for call, output in outputs.items():
+        assert "moe" not in call or "expert_ids has 3; expected 0 to 1, or -1 or 2" in output
+        assert "cutlass" not in call or "batch_sizes has a negative size, or sums to" in output
+    ends = {call: re.findall("^(?:ran|stopped)$", out, re.M) for call, out in outputs.items()}
+    assert {call: "".join(found) for call, found in ends.items()} == expected
 
 
 def test_the_environment_forces_a_backend_unless_the_argument_does(monkeypatch):

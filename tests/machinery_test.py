@@ -1,5 +1,6 @@
 """gmm under torch's machinery: compilation, autograd, autocast, streams and CUDA graphs."""
 
+import os
 import threading
 from functools import partial
 
@@ -13,6 +14,7 @@ from grouped_gemm.functional._product import product, product_into
 from support import (
     FP32,
     FP64,
+    ROOT,
     Target,
     assert_matches,
     assert_same,
@@ -24,6 +26,7 @@ from support import (
     flags,
     no_synchronisation,
     operands,
+    python,
     reference_gmm,
     with_gradients,
 )
@@ -35,7 +38,7 @@ SIZES = [7, 0, 30]
 @pytest.mark.parametrize("trans_a", [False, True])
 def test_opcheck(target, trans_a):
     a, b = operands(target, "trans_a" if trans_a else "plain", SIZES, 16, 24)
-    bias = None if trans_a or target.backend == "grouped_mm" else target.randn(3, 24)
+    bias = None if trans_a or not target.has("bias") else target.randn(3, 24)
     shared = (a, b, target.sizes(SIZES), bias, trans_a, target.backend)
     out = product(*shared, target.dtype, None)
     torch.library.opcheck(product_into.op, (*shared, out, True))
@@ -166,6 +169,7 @@ def test_double_backward(target, mode):
 @each_backend
 @pytest.mark.parametrize("needed", range(3))
 def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed, monkeypatch):
+    target.require("bias")
     inputs = [*operands(target, "plain", SIZES, 16, 24), target.randn(3, 24)]
     inputs[needed].requires_grad_()
     calls, run = [], dispatch.run
@@ -177,6 +181,7 @@ def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed,
 @each_backend
 @pytest.mark.parametrize("dtype", [FP32, FP64, torch.float16])
 def test_autocast_acts_as_on_mm(target, dtype):
+    target.require("bias")
     a, b = (x.to(dtype).requires_grad_() for x in operands(target, "plain", SIZES, 16, 24))
     bias, sizes = target.randn(3, 24).to(dtype), target.sizes(SIZES)
     backend = "torch" if dtype == FP64 else target.backend
@@ -263,3 +268,16 @@ def test_runs_on_the_current_stream_of_a_new_thread(target):
     thread.start()
     thread.join()
     assert_same(results, [expected.cpu()])
+
+
+@pytest.mark.gpu
+def test_a_green_context_stays_current_and_sets_the_grid(tmp_path):
+    """In a process of its own, which a wrong context cannot spoil for others."""
+    if not getattr(getattr(torch.cuda, "green_contexts", None), "SUPPORTED", False):
+        pytest.skip("this torch has no green contexts")
+    run = python(
+        "tests/green_context.py",
+        tmp_path / "trace.json",
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    )
+    assert run.returncode == 0, run.stderr

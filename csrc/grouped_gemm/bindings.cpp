@@ -21,8 +21,7 @@ void expose(py::module_& module, const std::string& name,
   module.def(name.c_str(), [function](const Where& where, Rest... rest) {
     // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
     const py::gil_scoped_release unlocked;
-    // A new thread, such as autograd's, may have no context yet.
-    check(GPU_CALL(SetDevice)(where.device), "selecting the device");
+    use_device(where.device);
     return function(where, rest...);
   });
 }

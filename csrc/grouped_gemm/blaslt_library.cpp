@@ -5,16 +5,18 @@
 #include <string_view>
 #include <utility>
 
-#include "grouped_gemm/blaslt.hpp"
+#include "grouped_gemm/blaslt_quirks.hpp"
 
 namespace grouped_gemm::blaslt {
 
 void check(BLAS(Status_t) status, const char* what) {
   if (status == BLAS_ENUM(_STATUS_SUCCESS)) return;
   const auto message = std::string(what) + " failed with BLASLt status " + std::to_string(status);
-  if (status == BLAS_ENUM(_STATUS_NOT_SUPPORTED) || status == BLAS_ENUM(_STATUS_INVALID_VALUE)) {
-    throw Unsupported(message);
-  }
+  const Status kind = status == BLAS_ENUM(_STATUS_NOT_SUPPORTED)    ? Status::kNotSupported
+                      : status == BLAS_ENUM(_STATUS_INVALID_VALUE)  ? Status::kInvalidValue
+                      : status == BLAS_ENUM(_STATUS_INTERNAL_ERROR) ? Status::kInternalError
+                                                                    : Status::kOther;
+  if (means_unsupported(kHip, kind)) throw Unsupported(message);
   throw std::runtime_error("grouped_gemm: " + message);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "grouped_gemm/blaslt_plan.hpp"
+#include "grouped_gemm/blaslt_quirks.hpp"
 #include "grouped_gemm/worker.hpp"
 
 namespace grouped_gemm::blaslt {
@@ -54,7 +55,7 @@ class Device {
     std::future<void> enqueued[kStreams];
     for (int i = used - 1; i >= 0; --i) {
       std::packaged_task<void()> task([&, i] {
-        check(GPU_CALL(SetDevice)(problem.device), "selecting the device");
+        use_device(problem.device);
         void* workspace = static_cast<char*>(problem.scratch) + i * kLaneBytes;
         for (size_t j = i; j < matmuls.size(); j += used) lanes_[i].run(matmuls[j], workspace);
       });
@@ -91,6 +92,17 @@ Device& device_of(const Problem& problem) {
   return devices[problem.device];
 }
 
+// The lanes' streams have the whole GPU, so they would escape a green context.
+bool may_use_lanes(const Queue& queue) {
+#ifndef __HIP_PLATFORM_AMD__
+  int capability = 0;
+  check(cudaDeviceGetAttribute(&capability, cudaDevAttrComputeCapabilityMajor, queue.device),
+        "reading the compute capability");
+  if (!streams_may_overlap(capability, BLAS_CALL(LtGetVersion)())) return false;
+#endif
+  return count_sms(queue.device, queue.stream) == count_sms(queue.device);
+}
+
 void zero(const Stack& matrix, const Problem& problem) {
   if (matrix.empty() || problem.accumulate) return;
   const size_t width = matrix.columns * size_of(matrix.dtype);
@@ -122,7 +134,7 @@ void gmm(const Problem& problem, const Finish& finish) {
   if (!problem.trans_a) zero(problem.out.row_range(start, problem.out.rows - start), problem);
 
   const double flops = 2.0 * start * problem.a.columns * problem.b.columns;
-  if (flops >= kLargeExpert * matmuls.size()) {
+  if (flops >= kLargeExpert * matmuls.size() || !may_use_lanes(problem)) {
     for (const Matmul& each : matmuls) matmul(problem, each, {problem.scratch});
     return;
   }

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "grouped_gemm/blaslt_plan.hpp"
+#include "grouped_gemm/blaslt_quirks.hpp"
 
 namespace grouped_gemm::blaslt {
 namespace {
@@ -26,8 +27,7 @@ auto with_plan(const Queue& queue, const Matmul& matmul, F f) {
   return f(shared.planner.plan(matmul));
 }
 
-// hipBLASLt has no batch stride for a bias, so there such a batch goes one matrix at a time.
-int64_t parts(const Matmul& matmul) { return kHip && matmul.bias.stride ? matmul.out.count : 1; }
+int64_t parts(const Matmul& matmul) { return splits_batch(kHip, matmul) ? matmul.out.count : 1; }
 
 Matmul part(Matmul matmul, int64_t index) {
   if (parts(matmul) == 1) return matmul;

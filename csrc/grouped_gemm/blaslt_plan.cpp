@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "grouped_gemm/blaslt_quirks.hpp"
+
 namespace grouped_gemm::blaslt {
 namespace {
 
@@ -12,13 +14,6 @@ bool is_row_major(const Stack& matrix) { return matrix.column_stride == 1; }
 // A single line's stride is arbitrary, but the library checks it.
 int64_t line_stride(const Stack& lines) {
   return lines.rows == 1 ? (lines.columns + 15) / 16 * 16 : lines.row_stride;
-}
-
-// Without a c, the library still wants one described: of the output's type, unless that is FP8.
-Stack addend(const Matmul& matmul) {
-  Stack c = matmul.c.data ? matmul.c : matmul.out;
-  if (size_of(c.dtype) == 1) c.dtype = matmul.bias.data ? matmul.bias.dtype : DType::kBFloat16;
-  return c;
 }
 
 template <class T>
@@ -155,8 +150,11 @@ Plan::Plan(BLAS(LtHandle_t) handle, const Matmul& matmul)
       operation_(operation(matmul)),
       a_(layout(matmul.a)),
       b_(layout(matmul.b)),
-      c_(layout(addend(matmul))),
+      c_(layout(addend(kHip, matmul))),
       out_(layout(matmul.out)) {
+  if (kHip && addend(kHip, matmul).dtype != matmul.out.dtype) {
+    throw Unsupported("its c has the output's type");
+  }
   point_at(matmul);
   const size_t index = std::max(matmul.algorithm, 0);
   const auto found = algorithms(matmul, matmul.algorithm < 0 ? 1 : kMostAlgorithms);
@@ -201,7 +199,7 @@ void Plan::run(const Matmul& matmul, void* workspace, GPU(Stream_t) stream) {
   const Scalar alpha(matmul.finish.alpha, matmul.a.dtype);
   const Scalar beta(matmul.c.data ? matmul.finish.beta : 0, matmul.a.dtype);
   // cuBLASLt refuses a c of another type at the output's address, and hipBLASLt a null one.
-  const Stack c = addend(matmul);
+  const Stack c = addend(kHip, matmul);
   check(BLAS_CALL(LtMatmul)(
             handle_, operation_.get(), &alpha, matmul.b.data, b_.get(), matmul.a.data, a_.get(),
             &beta, kHip || c.dtype == matmul.out.dtype ? c.data : nullptr, c_.get(),

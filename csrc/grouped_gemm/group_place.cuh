@@ -1,6 +1,7 @@
 // Where a group lies among the others, for the back ends whose set-up has a thread for each group.
 #pragma once
 
+#include <cstdio>
 #include <cub/block/block_scan.cuh>
 
 #include "grouped_gemm/problem.hpp"
@@ -37,7 +38,11 @@ __device__ inline GroupPlace place_group(const Problem& problem) {
   Scan(scans[0]).ExclusiveSum(all, unused, total);
   Scan(scans[1]).ExclusiveSum(earlier, unused, block_start);
   Scan(scans[2]).ExclusiveSum(int64_t{size}, start);
-  if (total > problem.a.rows) __trap();
+  if (total > problem.a.rows && threadIdx.x == 0) {
+    printf("grouped_gemm: batch_sizes has a negative size, or sums to more than the %d rows\n",
+           static_cast<int>(problem.a.rows));
+    __trap();
+  }
   __syncthreads();
 
   int rank = first;

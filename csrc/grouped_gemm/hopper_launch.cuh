@@ -52,7 +52,8 @@ void launch_with(const Problem& problem, const Gather& gather,
                   groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
-  const bool few = tiling.most_tiles() <= count_sms(problem.device);  // two for each cluster
+  // At most two tiles for each cluster.
+  const bool few = tiling.most_tiles() <= count_sms(problem.device, problem.stream);
   auto* claims = few ? nullptr : static_cast<Claims*>(problem.scratch);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {

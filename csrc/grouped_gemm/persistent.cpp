@@ -12,9 +12,10 @@ namespace {
 
 int resident_clusters(const void* function, const cudaLaunchConfig_t& config, int device) {
   static std::mutex mutex;
-  static std::map<std::tuple<const void*, int, size_t>, int> known;
+  static std::map<std::tuple<const void*, int, int, size_t>, int> known;
+  const int sms = count_sms(device, config.stream);
   std::lock_guard lock(mutex);
-  int& clusters = known[{function, device, config.dynamicSmemBytes}];
+  int& clusters = known[{function, device, sms, config.dynamicSmemBytes}];
   if (clusters == 0) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, function), "the kernel's attributes");
@@ -24,15 +25,15 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, in
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                most - attributes.sharedSizeBytes),
           "reserving shared memory");
+    int blocks = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, config.blockDim.x,
+                                                        config.dynamicSmemBytes),
+          "the occupancy query");
+    int fitting = sms * blocks;
     if (config.numAttrs > 0) {
-      check(cudaOccupancyMaxActiveClusters(&clusters, function, &config), "the occupancy query");
-    } else {
-      int blocks = 0;
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, config.blockDim.x,
-                                                          config.dynamicSmemBytes),
-            "the occupancy query");
-      clusters = count_sms(device) * blocks;
+      check(cudaOccupancyMaxActiveClusters(&fitting, function, &config), "the occupancy query");
     }
+    clusters = std::min<int>(fitting, sms * blocks / config.gridDim.x);
   }
   return clusters;
 }

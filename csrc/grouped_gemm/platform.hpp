@@ -45,15 +45,16 @@ inline void check(GPU(Error_t) status, const char* what) {
                            " failed: " + GPU_CALL(GetErrorString)(status));
 }
 
-inline int count_sms(int device) {
-#ifdef __HIP_PLATFORM_AMD__
-  constexpr auto kAttribute = hipDeviceAttributeMultiprocessorCount;
-#else
-  constexpr auto kAttribute = cudaDevAttrMultiProcessorCount;
+#ifndef __HIP_PLATFORM_AMD__
+// A function of the driver as that CUDA version had it, or null. It is asked of the runtime, so
+// that the module links no libcuda and imports without a driver.
+void* from_driver(const char* function, int version);
 #endif
-  int sms = 0;
-  check(GPU_CALL(DeviceGetAttribute)(&sms, kAttribute, device), "counting SMs");
-  return sms;
-}
+
+// Gives this thread a context on the device. One that it has already, a green one too, stays.
+void use_device(int device);
+
+int count_sms(int device);
+int count_sms(int device, void* stream);  // a green context's streams have only its share
 
 }  // namespace grouped_gemm

@@ -9,18 +9,10 @@
 namespace grouped_gemm {
 namespace {
 
-// Asked of the runtime, so that the module links no libcuda and imports without a driver.
 auto find_encoder() {
   constexpr const char* kName = "cuTensorMapEncodeTiled";
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault, &found),
-        kName);
-#else
-  check(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault, &found), kName);
-#endif
-  if (found != cudaDriverEntryPointSuccess) check(cudaErrorInsufficientDriver, kName);
+  void* function = from_driver(kName, 12000);
+  if (!function) check(cudaErrorInsufficientDriver, kName);
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 

@@ -156,6 +156,10 @@ void with_operands(const Stack& tokens, const Stack& sorted, const Stack& rows,
   };
   if (tokens.dtype == DType::kBFloat16) return with_element(BFloat16{});
   if (tokens.dtype == DType::kFloat16) return with_element(__half{});
+#ifndef __HIP_PLATFORM_AMD__
+  if (tokens.dtype == DType::kE4M3) return with_element(__nv_fp8_e4m3{});
+  if (tokens.dtype == DType::kE5M2) return with_element(__nv_fp8_e5m2{});
+#endif
   return tokens.dtype == DType::kFloat32 ? with_element(float{}) : with_element(double{});
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdio>
 
 #include "grouped_gemm/platform.hpp"
 #include "grouped_gemm/problem.hpp"
@@ -13,6 +14,7 @@
 #else
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #endif
 
 namespace grouped_gemm::routing {
@@ -24,6 +26,14 @@ __device__ inline void trap() { __builtin_trap(); }
 using BFloat16 = __nv_bfloat16;
 __device__ inline void trap() { __trap(); }
 #endif
+
+// Prints why, and stops the kernel.
+template <class... Values>
+[[noreturn]] __device__ void fail(const char* format, Values... values) {
+  printf(format, static_cast<long long>(values)...);
+  trap();
+  __builtin_unreachable();
+}
 
 // Loads what nothing will read again.
 template <class T>

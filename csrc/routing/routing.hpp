@@ -3,7 +3,7 @@
 // A slot is one of a token's k choices. rows [T, k] (int32) gives each slot's sorted row. A
 // negative entry is a dropped slot: -1 has no row, and any other owns row -2 - entry, which holds
 // zeros. Lines are contiguous. Weights [T, k] are fp32, or fp64 with fp64 data; null ones are
-// all 1.
+// all 1. FP8 results saturate, and are only for CUDA.
 #pragma once
 
 #include <cstddef>

@@ -14,11 +14,19 @@ namespace {
 // The scratch holds three arrays of one int per slot, and then the library's own.
 constexpr int kArrays = 3;
 
+// A dropped slot gets the key after the last expert's.
+__device__ unsigned key_of(int64_t id, int experts) {
+  if (id < -1 || id > experts) {
+    fail(
+        "grouped_gemm: expert_ids has %lld; expected 0 to %lld, or -1 or %lld for a dropped slot\n",
+        id, experts - 1, experts);
+  }
+  return id < 0 ? experts : id;
+}
+
 __global__ void make_keys(GroupSizes ids, int count, int experts, unsigned* keys, int* slots) {
   for (int64_t slot = first_item(); slot < count; slot += item_stride()) {
-    const int64_t id = ids[slot];
-    if (id < -1 || id > experts) trap();
-    keys[slot] = id < 0 ? experts : id;
+    keys[slot] = key_of(ids[slot], experts);
     slots[slot] = slot;
   }
 }
@@ -57,9 +65,7 @@ __global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int
   const int used = divide_up(count, 4);
 #pragma unroll 4
   for (int slot = threadIdx.x; slot < 4 * used; slot += kThreads) {
-    const int64_t id = slot < count ? ids[slot] : -1;
-    if (id < -1 || id > experts) trap();
-    keys[slot] = static_cast<unsigned>(id < 0 ? experts : id) << kFewBits | slot;
+    keys[slot] = key_of(slot < count ? ids[slot] : -1, experts) << kFewBits | slot;
   }
   __syncthreads();
 

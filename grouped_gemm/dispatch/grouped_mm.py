@@ -19,6 +19,9 @@ _TORCH_HAS_KERNELS = torch.__version__ >= "2.9"
 def unavailability(device: torch.device) -> str | None:
     if fault := machine.nvidia_fault(device, 90, 103):
         return fault
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if machine.sm(device) == 103 and cuda < (12, 9):
+        return f"on sm_103 it needs a torch built with CUDA 12.9 or newer, not {torch.version.cuda}"
     return None if _TORCH_HAS_KERNELS else f"it needs torch 2.9 or newer, not {torch.__version__}"
 
 

@@ -17,11 +17,11 @@ def sm(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def covers(architectures: Iterable[str], gpu: int) -> bool:
+def covers(architectures: Iterable[str], gpu: int, ptx: bool) -> bool:
     """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
     for name in architectures:
         built = int(name.removesuffix("+PTX").replace(".", ""))
-        if 80 <= built <= gpu and (built // 10 == gpu // 10 or name.endswith("+PTX")):
+        if 80 <= built <= gpu and (built // 10 == gpu // 10 or (ptx and name.endswith("+PTX"))):
             return True
     return False
 
@@ -70,7 +70,28 @@ def nvidia_fault(device: torch.device, oldest: int, newest: int | None = None) -
         return f"it runs on sm_{oldest} {span}, and this GPU is sm_{gpu}"
     if fault := build_fault():
         return fault
-    return None if covers(_extension.kernels().architectures, gpu) else not_built_for(gpu)
+    kernels = _extension.kernels()
+    if not covers(kernels.architectures, gpu, ptx=True):
+        return not_built_for(gpu)
+    # Machine code runs on any driver of its major version. PTX needs one as new as the compiler.
+    toolkit, driver = tuple(kernels.toolkit), tuple(kernels.driver())
+    if driver < toolkit and not covers(kernels.architectures, gpu, ptx=False):
+        return (
+            f"this GPU needs the PTX of CUDA {toolkit[0]}.{toolkit[1]}, which a driver for CUDA "
+            f"{driver[0]}.{driver[1]} cannot compile: update it, or else {not_built_for(gpu)}"
+        )
+    return None
+
+
+def amd_fault(device: torch.device) -> str | None:
+    """Why our kernels cannot run on this AMD GPU. Its name has features, as in gfx90a:xnack-."""
+    if fault := build_fault():
+        return fault
+    gpu = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+    built = [name.partition(":")[0] for name in _extension.kernels().architectures]
+    if gpu in built:
+        return None
+    return f"the kernels are not built for {gpu}: run {_REBUILD}, with PYTORCH_ROCM_ARCH={gpu}"
 
 
 def install_fault(device: torch.device) -> str | None:

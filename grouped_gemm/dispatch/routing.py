@@ -8,6 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
+from grouped_gemm._checks import FP8
 from grouped_gemm.dispatch import _extension, machine
 from grouped_gemm.dispatch._extension import raw
 from grouped_gemm.dispatch.choice import forced
@@ -56,6 +57,12 @@ def gather(
         out = (tokens.new_empty if owned else tokens.new_zeros)(count, tokens.shape[1])
         _launch("gather", _lines(tokens), out, rows, weights)
         return out
+    if tokens.dtype in FP8 and weights is None:
+        return gather(tokens.view(torch.uint8), rows, None, count, owned, "torch").view(
+            tokens.dtype
+        )
+    if tokens.dtype in FP8:
+        return _narrow(gather(tokens.float(), rows, weights, count, owned, "torch"), tokens.dtype)
     values = tokens.unsqueeze(1).expand(*rows.shape, -1)
     if weights is not None:
         values = (values * weights.unsqueeze(-1)).to(tokens.dtype)
@@ -73,7 +80,7 @@ def combine(ordered: Tensor, rows: Tensor, weights: Tensor | None, backend: str 
     values = _by_slot(ordered, rows)
     if weights is not None:
         values = values * torch.where(rows < 0, 0, weights).unsqueeze(-1)
-    return values.sum(1).to(ordered.dtype).contiguous()
+    return _narrow(values.sum(1), ordered.dtype).contiguous()
 
 
 def dots(tokens: Tensor, ordered: Tensor, rows: Tensor, backend: str | None) -> Tensor:
@@ -98,9 +105,17 @@ def unmarked(rows: Tensor) -> Tensor:
 
 def _by_slot(ordered: Tensor, rows: Tensor) -> Tensor:
     """A dropped slot reads a row of zeros, put first so that a row past the end stays an error."""
-    padded = ordered.new_zeros(ordered.shape[0] + 1, ordered.shape[1])
+    dtype = torch.float32 if ordered.dtype in FP8 else ordered.dtype
+    padded = ordered.new_zeros(ordered.shape[0] + 1, ordered.shape[1], dtype=dtype)
     padded[1:] = ordered
     return padded[rows.clamp(min=-1) + 1]
+
+
+def _narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 saturates."""
+    if dtype in FP8:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)
 
 
 def _lines(matrix: Tensor) -> Tensor:
@@ -118,10 +133,12 @@ def _has_kernels(x: Tensor, backend: str | None) -> bool:
     if not x.is_cuda or (name := forced(backend)) == "torch":
         return False
     # Like blaslt, they have never run on an AMD GPU, so they come only with it.
-    return (name == "blaslt" or not torch.version.hip) and _built_for(x.device)
+    if torch.version.hip and (name != "blaslt" or x.dtype in FP8):
+        return False
+    return _built_for(x.device)
 
 
 @functools.cache
 def _built_for(device: torch.device) -> bool:
-    fault = machine.build_fault() if torch.version.hip else machine.nvidia_fault(device, 80)
+    fault = machine.amd_fault(device) if torch.version.hip else machine.nvidia_fault(device, 80)
     return not fault and hasattr(_extension.kernels(), "sort")

@@ -11,6 +11,7 @@ from grouped_gemm.dispatch import _extension
 from grouped_gemm.dispatch._extension import raw
 
 NAME = "hipBLASLt" if torch.version.hip else "cuBLASLt"
+_streams_with_a_handle: set[object] = set()
 
 
 class Finish(NamedTuple):
@@ -49,6 +50,7 @@ def epilogues() -> Mapping[str, int]:
 @functools.cache
 def library() -> str:
     """Its name and version."""
+    _refuse_a_new_handle_in_capture()
     return _extension.kernels().blaslt_library()
 
 
@@ -68,4 +70,19 @@ def _call(function: Any, matmul: Matmul, algorithm: int | str | None, *rest: obj
     index = algorithm if isinstance(algorithm, int) else -1
     name = algorithm if isinstance(algorithm, str) else ""
     encoded = *map(raw, tensors), finish.encode(), matmul.tf32, index, name
-    return _extension.call(function, matmul.out.get_device(), encoded, *rest)
+    device = matmul.out.get_device()
+    if not torch.version.hip:
+        return _extension.call(function, device, encoded, *rest)
+    if (stream := torch.cuda.current_stream(device)) not in _streams_with_a_handle:
+        _refuse_a_new_handle_in_capture()
+    result = _extension.call(function, device, encoded, *rest)
+    _streams_with_a_handle.add(stream)
+    return result
+
+
+def _refuse_a_new_handle_in_capture() -> None:
+    if torch.version.hip and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "hipBLASLt would end the process if it made this stream's handle during graph capture; "
+            "expected one call on the stream before the capture"
+        )
