@@ -23,7 +23,7 @@ def expected(name):
 def test_each_format_is_read_exactly(name):
     weight = quant.from_checkpoint(TENSORS, name, {"quantization_config": CONFIGS[name]})
     assert_same(weight.dequantize(torch.float32), expected(name))
-    assert (weight.zeros is None) == (name in ("gptq_v1_symmetric", "compressed_int4"))
+    assert (weight.zeros is None) == ("symmetric" in name or name == "compressed_int4")
 
 
 def test_experts_are_joined_stacked_and_assigned():
@@ -69,6 +69,18 @@ def scheme(**weights):
         ("compressed_int4", scheme(actorder="group"), "weight_g_idx is not among"),
         ("compressed_int4", {"transform_config": {"u": 1}}, "has a transform_config"),
         ("compressed_int4", {"config_groups": {}}, "0 kinds of weights"),
+        ("compressed_int4_zeros", scheme(group_size=64), "says symmetric weights, but"),
+        ("compressed_int4_zeros", scheme(group_size=64, symmetric=True), "says symmetric"),
+        ("compressed_int4", {"ignore": ["re:compr.*"]}, "left out by the checkpoint's ignore"),
+        ("compressed_int4", {"config_groups": []}, "config_groups is a list"),
+        ("gptq_v1", {"sym": True}, "says sym, in format gptq, but gptq_v1.qzeros"),
+        ("gptq_v1_symmetric", {"checkpoint_format": "gptq_v2"}, "says sym, in format gptq_v2"),
+        ("gptq_v1", {"dynamic": {"+:gptq": {"bits": 4}, "-:.*v1": {}}}, "left out by .* '-:"),
+        ("gptq_v1", {"dynamic": {"+:(": {}}}, "is no regular expression"),
+        ("awq", {"zero_point": False}, "says no zero_point, but awq.qzeros"),
+        ("auto_round_int8", {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        ("auto_round_int8", {"packing_format": "auto_round:mlx"}, "packing_format is"),
+        ("auto_round_int8", {"extra_config": {"int8": {"bits": 16}}}, "left out by"),
     ],
 )
 def test_an_unsupported_variant_is_named(name, change, message):
@@ -85,3 +97,64 @@ def test_bad_names_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             quant.from_checkpoint(TENSORS, names, CONFIGS["gptq_v1"])
+
+
+def test_the_config_may_lie_under_the_text_models():
+    for outer in ({}, {"quantization_config": None}):
+        config = outer | {"text_config": {"quantization_config": CONFIGS["awq"]}}
+        weight = quant.from_checkpoint(TENSORS, "awq", config)
+        assert_same(weight.dequantize(torch.float32), expected("awq"))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "config is null"),
+        ("config.json", "config is a str"),
+        ({"quantization_config": None}, "quantization_config is null"),
+        ({"text_config": {"quantization_config": [4]}}, "quantization_config is a list"),
+    ],
+)
+def test_a_config_that_is_no_mapping_is_named(config, message):
+    with pytest.raises(ValueError, match=message):
+        quant.from_checkpoint(TENSORS, "awq", config)
+
+
+def test_zero_points_of_zero_suit_a_symmetric_config():
+    name = "compressed_int4"
+    tensors = TENSORS | {f"{name}.weight_zero_point": torch.zeros(32, 4, dtype=torch.int8)}
+    weight = quant.from_checkpoint(tensors, name, CONFIGS[name])
+    assert_same(weight.dequantize(torch.float32), expected(name))
+
+
+def groups(*pairs):
+    schemes = {name: CONFIGS[name]["config_groups"]["group_0"] for name, _ in pairs}
+    return {"config_groups": {name: schemes[name] | {"targets": [to]} for name, to in pairs}}
+
+
+EIGHT = {"bits": 8, "group_size": -1}
+RULES = [
+    ("gptq_v1", "gptq_v1_int8", {"dynamic": {"+:v1": {}, "+:.*int8": EIGHT, "g.*8": {"bits": 4}}}),
+    ("auto_round_gptqmodel", "auto_round_int8", {"extra_config": {"round_int": {"bits": 8}}}),
+    (
+        "auto_round_gptqmodel",
+        "auto_round_int8",
+        {"extra_config": {".*int8": {"bits": 2}, "auto_round_int8": {"bits": 8}}},
+    ),
+    (
+        "compressed_int4",
+        "compressed_int8_odd",
+        groups(("compressed_int4", "Linear"), ("compressed_int8_odd", "re:.*odd$")),
+    ),
+]
+
+
+@pytest.mark.parametrize(("usual", "special", "rules"), RULES)
+def test_a_layer_follows_its_own_rule(usual, special, rules):
+    config = CONFIGS[usual] | rules
+    for name in (usual, special):
+        weight = quant.from_checkpoint(TENSORS, name, config)
+        assert_same(weight.dequantize(torch.float32), expected(name))
+    for names in ([usual, special], [(usual, special)]):
+        with pytest.raises(ValueError, match=f"{usual} is int4 in groups .* {special} is int8"):
+            quant.from_checkpoint(TENSORS, names, config)

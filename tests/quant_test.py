@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils import parametrizations, prune
 
 from grouped_gemm import QuantizedWeight, nn, quant, quantize
 from grouped_gemm.dispatch import packed
@@ -206,7 +207,7 @@ def test_a_bare_weight_round_trips():
         ({"header": torch.tensor([2, 4])}, "weight.header has version 2; this release reads 1"),
         ({"header": torch.tensor([1, 3, 0, 0, 0, 2, 5, 70])}, r"weight.header is \[1, 3"),
         ({"header": torch.tensor([1, 4, 0, 0, 0, 2, 6, 70])}, r"expected \[5, 70\]"),
-        ({"header": torch.tensor([1, 4, 0, 1, 0, 2, 5, 70])}, "weight.zeros is missing"),
+        ({"header": torch.tensor([1, 8, 0, 0, 0, 2, 5, 70])}, "weight.values is missing, or not"),
         ({"values": torch.zeros(1, 1, 128).int()}, "weight.values is missing, or not"),
     ],
 )
@@ -230,3 +231,20 @@ def test_a_module_with_a_nan_is_left_whole_and_shared_weights_stay_shared():
     nn.quantize_module(model[:2], "int8")
     assert model[0].weight is model[1].weight
     assert isinstance(model[0].weight, QuantizedWeight)
+
+
+def test_quantising_again_keeps_the_format_or_refuses():
+    layer = nn.quantize_module(nn.FusedDense(64, 8), "int8")
+    weight = layer.weight
+    assert nn.quantize_module(layer, "int8").weight is weight
+    for arguments in ({"format": "int4"}, {"group_size": 32}, {"symmetric": False}):
+        with pytest.raises(ValueError, match="weight is already quantised, as int8"):
+            nn.quantize_module(layer, **{"format": "int8"} | arguments)
+
+
+@pytest.mark.parametrize(
+    "compute", [parametrizations.weight_norm, lambda x: prune.l1_unstructured(x, "weight", 0.5)]
+)
+def test_a_computed_weight_is_refused(compute):
+    with pytest.raises(ValueError, match="weight is computed by a parametrisation"):
+        nn.quantize_module(compute(nn.FusedDense(8, 8)), "int8")

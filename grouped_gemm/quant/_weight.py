@@ -1,7 +1,7 @@
 """QuantizedWeight, and its stored form."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from grouped_gemm import _checks as check
 from grouped_gemm.dispatch import packed
+from grouped_gemm.dispatch.alignment import flat
 from grouped_gemm.dispatch.packed import Packed
 
 FORMAT_VERSION = 1
@@ -49,6 +50,7 @@ class QuantizedWeight(nn.Module):
         group_index: [..., K], each column's group, if they are not in order (GPTQ's g_idx).
     """
 
+    header: Tensor
     values: Tensor
     scale_bits: Tensor
     zeros: Tensor | None
@@ -92,9 +94,9 @@ class QuantizedWeight(nn.Module):
         _check_range("values", values, bits, offset)
         _check_range("zeros", zeros, bits, offset)
 
-        flat = values.reshape(shape)
+        stack = values.reshape(shape)
         for place in data.slices():
-            part = flat[place].short() - offset
+            part = stack[place].short() - offset
             if order is not None:
                 part = part.gather(2, order[place[0]].unsqueeze(1).expand_as(part))
             data.write(place, part, scales[place], zeros[place].short() - offset)
@@ -102,7 +104,7 @@ class QuantizedWeight(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.values.device
+        return self.header.device
 
     @property
     def shape(self) -> torch.Size:
@@ -110,7 +112,7 @@ class QuantizedWeight(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers())
+        return sum(buffer.nbytes for name, buffer in self.named_buffers() if name != "header")
 
     def dim(self) -> int:
         return len(self._shape)
@@ -122,42 +124,108 @@ class QuantizedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{list(self._shape)}, format={self.format}, group_size={self.group_size}"
 
+    def forward(self) -> "QuantizedWeight":
+        """The weight as it is now. Offloading hooks put the buffers in place only for this call."""
+        return wrap(self._packed(), self._shape, self._dtype)
+
     def _packed(self) -> Packed:
+        """The buffers, checked: tools that offload or load a model assign to them directly."""
+        buffers = self._buffers
+        if self._pending:
+            raise ValueError(
+                f"the QuantizedWeight has loaded only {', '.join(self._pending)} of another "
+                "format; expected the rest of its state dict"
+            )
+        if not torch.compiler.is_compiling() and buffers["header"] is not self._seen_header:
+            self._follow_header()
+        for name, expected in zip(_BUFFERS, self._layout, strict=True):
+            found = buffers[name]
+            if (None if found is None else (found.dtype, found.shape)) != expected or (
+                found is not None and found.device != self.device
+            ):
+                given = found if found is None else (found.dtype, found.shape, found.device)
+                raise ValueError(
+                    f"the QuantizedWeight's {name} is {given}; expected {expected} on {self.device}"
+                )
         numbers = self._shape[-2], self._shape[-1], BITS[self.format], self.group_size or 0
         return Packed(self.values, self.scale_bits, self.zeros, self.order, *numbers)
+
+    def _follow_header(self) -> None:
+        """A header that was assigned says what the other buffers hold."""
+        if not self.header.is_meta and self.header.tolist() != self._fields:
+            stored = from_state_dict(dict(self.named_buffers()))
+            self._adopt(stored._packed(), stored.shape, stored._dtype)
+        self.__dict__["_seen_header"] = self.header
 
     def _adopt(self, data: Packed, shape: Sequence[int], dtype: torch.dtype) -> None:
         self.format, self.group_size = f"int{data.bits}", data.group_size or None
         self._shape, self._dtype = tuple(shape), dtype
+        self._layout = [None if x is None else (x.dtype, x.shape) for x in data[:4]]
+        self._pending: dict[str, Tensor] = {}
+        self._fields = [FORMAT_VERSION, data.bits, data.group_size, int(data.zeros is not None)]
+        self._fields += [int(data.order is not None), check.FLOATS.index(dtype), *shape]
+        self._write_header(data.values.device)
         for name in _BUFFERS:
             self.register_buffer(name, getattr(data, name))
 
+    def _write_header(self, device: torch.device) -> None:
+        """It is a tensor, since safetensors holds nothing else."""
+        self.register_buffer("header", torch.tensor(self._fields, device=device))
+        self.__dict__["_seen_header"] = self.header
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
+        """Follows moves, but no cast: Module.type would convert integer buffers too."""
+
+        def move(buffer: Tensor) -> Tensor:
+            moved = fn(buffer)
+            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+
+        self._follow_header()
+        super()._apply(move, recurse)
+        if self.header is not self._seen_header:  # to_empty has left it unwritten
+            self._write_header(self.header.device)
+        return self
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """The header is a tensor too, since safetensors holds nothing else."""
-        header = [FORMAT_VERSION, BITS[self.format], self.group_size or 0]
-        header += [self.zeros is not None, self.order is not None, check.FLOATS.index(self._dtype)]
-        destination[f"{prefix}header"] = torch.tensor([*header, *self._shape], device="cpu")
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.header.is_meta:
+            destination[f"{prefix}header"] = torch.tensor(self._fields, device="cpu")
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        """Takes on the stored format, whatever its own was."""
-        _, missing, *_ = rest
-        if f"{prefix}header" not in state:
-            missing.append(f"{prefix}header")
+        """Takes on the stored format, whatever its own was.
+
+        A sharded file gives the keys in several calls. Those that do not fit wait for the others.
+        """
+        _, missing, unexpected, _ = rest
+        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        arrived = {name: given[name] for name in ("header", *_BUFFERS) if name in given}
+        waiting = self._pending | arrived
+        header = waiting.get("header", torch.tensor(self._fields, device="cpu"))
+        wanted, shape, dtype = _read_header(header, prefix)
+        if tuple(shape) != self._shape:
+            raise ValueError(f"{prefix}header has shape {shape}; expected {list(self._shape)}")
+        names = [name for name in _BUFFERS if getattr(wanted, name) is not None]
+        missing += [prefix + name for name in ("header", *names) if name not in arrived]
+        unexpected += [prefix + name for name in given if name not in ("header", *names)]
+
+        if "header" in arrived:
+            for name in arrived.keys() & names:
+                _checked(arrived[name], name, wanted, prefix)
+        parts: Any = {name: waiting.get(name, self._buffers[name]) for name in names}
+        strays = "header" not in waiting and waiting.keys() - names
+        if strays or not all(_fits(parts[name], getattr(wanted, name)) for name in names):
+            self._pending = waiting
             return
-        stored = from_state_dict(state, prefix)
-        if stored.shape != self.shape:
-            raise ValueError(
-                f"{prefix}header has shape {list(stored.shape)}; expected {list(self.shape)}"
-            )
-        theirs, ours = stored._packed(), self._packed()
-        if metadata.get("assign_to_params_buffers"):
-            ours = theirs
-        elif _kind(theirs) != _kind(ours):
-            ours = packed.allocate(*_kind(theirs), self.device)
-        self._adopt(ours, stored.shape, stored._dtype)
-        for name, buffer in self.named_buffers() if ours is not theirs else ():
-            buffer.copy_(getattr(stored, name))
+        for name in waiting.keys() & names:
+            own: Any = self._buffers[name]
+            if metadata.get("assign_to_params_buffers"):
+                parts[name] = _checked(waiting[name], name, wanted, prefix)
+            elif _fits(own, parts[name]):
+                parts[name] = own.copy_(parts[name])
+            else:
+                parts[name] = torch.empty_like(getattr(wanted, name), device=self.device)
+                parts[name].copy_(waiting[name])
+        self._adopt(wanted._replace(**parts), shape, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_state_dict, (dict(self.state_dict()),)
@@ -172,51 +240,55 @@ def wrap(data: Packed, shape: Sequence[int], dtype: torch.dtype) -> QuantizedWei
 
 def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> QuantizedWeight:
     """The weight whose keys start with `prefix`. It shares their memory."""
+    wanted, shape, dtype = _read_header(state.get(f"{prefix}header"), prefix)
+    names = [name for name in _BUFFERS if getattr(wanted, name) is not None]
+    buffers: Any = {
+        name: _checked(state.get(prefix + name), name, wanted, prefix) for name in names
+    }
+    return wrap(wanted._replace(**buffers), shape, dtype)
 
-    def damaged(name: str, why: str) -> ValueError:
-        return ValueError(
-            f"{prefix}{name} {why}; expected what a QuantizedWeight's state_dict holds"
-        )
 
-    header = state.get(f"{prefix}header")
+def _damaged(key: str, why: str) -> ValueError:
+    return ValueError(f"{key} {why}; expected what a QuantizedWeight's state_dict holds")
+
+
+def _read_header(header: Tensor | None, prefix: str) -> tuple[Packed, list[int], torch.dtype]:
+    """The buffers that it describes, on the meta device; the shape; and dequantize's type."""
+    key = f"{prefix}header"
     if header is None or header.dtype != torch.int64 or header.dim() != 1 or len(header) == 0:
-        raise damaged("header", "is missing, or no int64 vector")
+        raise _damaged(key, "is missing, or no int64 vector")
     version, *fields = header.tolist()
     if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{prefix}header has version {version}; this release reads {FORMAT_VERSION}"
-        )
+        raise ValueError(f"{key} has version {version}; this release reads {FORMAT_VERSION}")
     if len(fields) < 7 or min(fields) < 0:
-        raise damaged("header", f"is {header.tolist()}")
+        raise _damaged(key, f"is {header.tolist()}")
     bits, group_size, zeros, order, dtype, *shape = fields
     if (
         bits not in BITS.values()
         or group_size not in (0, *GROUP_SIZES)
         or dtype >= len(check.FLOATS)
     ):
-        raise damaged("header", f"is {header.tolist()}")
-
+        raise _damaged(key, f"is {header.tolist()}")
     stack = math.prod(shape[:-2]), shape[-2], shape[-1]
     data = packed.allocate(stack, bits, group_size, zeros, order, torch.device("meta"))
-    buffers = {}
-    for name in _BUFFERS:
-        if (wanted := getattr(data, name)) is None:
-            continue
-        found = state.get(prefix + name)
-        if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
-            raise damaged(name, f"is missing, or not {wanted.dtype} {list(wanted.shape)}")
-        buffers[name] = found.clone() if found.data_ptr() % 16 else found.contiguous()
-    return wrap(data._replace(**buffers), shape, check.FLOATS[dtype])  # type: ignore[arg-type]
+    return data, shape, check.FLOATS[dtype]
+
+
+def _fits(found: Tensor | None, wanted: Tensor) -> bool:
+    return found is not None and (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+
+
+def _checked(found: Tensor | None, name: str, described: Packed, prefix: str) -> Tensor:
+    """A stored buffer, laid out as the kernels need it."""
+    wanted = getattr(described, name)
+    if found is None or not _fits(found, wanted):
+        raise _damaged(prefix + name, f"is missing, or not {wanted.dtype} {list(wanted.shape)}")
+    return flat(found)
 
 
 # A pickled weight names this function, so it goes by its public name.
 from_state_dict.__module__ = "grouped_gemm.quant"
 torch.serialization.add_safe_globals([from_state_dict])
-
-
-def _kind(data: Packed) -> tuple[tuple[int, int, int], int, int, bool, bool]:
-    shape = len(data.values), data.n, data.k
-    return shape, data.bits, data.group_size, data.zeros is not None, data.order is not None
 
 
 def _check_range(name: str, x: Tensor, bits: int, offset: int) -> None:

@@ -1,7 +1,7 @@
 """Writes checkpoints.safetensors: small random layers, each packed by its format's own library.
 
     pip install gptqmodel==7.7.0 compressed-tensors==0.21.0
-    pip install --no-deps autoawq==0.2.9 auto-gptq==0.7.1
+    pip install --no-deps autoawq==0.2.9 auto-gptq==0.7.1 auto-round==0.16.1
     python tests/data/make_checkpoints.py
 
 A layer's `expected` is the weight that the library was given, which lies on its grid exactly.
@@ -102,6 +102,22 @@ def compressed_tensors(name, bits, group_size, symmetric, n=N, k=K):
     )
 
 
+def auto_round(name, packing, bits, symmetric):
+    from auto_round.export.export_to_autoround import export
+
+    kind = export.dynamic_import_quant_linear_for_packing(packing, bits, 32, symmetric)
+    linear, scales, zeros, _ = layer(bits, 32, symmetric=symmetric)
+    if "awq" in packing:
+        packed = kind.from_linear(linear, bits, 32, scales=scales.T, zeros=zeros.T)
+    else:
+        packed = kind(bits, 32, K, N, False)
+        packed.device = "cpu"
+        packed.pack(linear, scales, zeros, None, device="cpu")
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    config |= {"bits": bits, "group_size": 32, "sym": symmetric}
+    keep(name, linear, packed.state_dict(), config)
+
+
 torch.manual_seed(0)
 gptq("gptq_v1", 4, 32, False, False, "gptq")
 gptq("gptq_v1_symmetric", 4, 32, False, True, "gptq")
@@ -114,6 +130,11 @@ awq("awq")
 compressed_tensors("compressed_int4", 4, 32, True)
 compressed_tensors("compressed_int4_zeros", 4, 64, False, n=13)
 compressed_tensors("compressed_int8_odd", 8, -1, False, n=13, k=50)
+torch.manual_seed(1)
+auto_round("auto_round_symmetric", "auto_round:auto_gptq", 4, True)
+auto_round("auto_round_int8", "auto_round", 8, False)
+auto_round("auto_round_gptqmodel", "auto_round:gptqmodel", 4, False)
+auto_round("auto_round_awq", "auto_round:auto_awq", 4, False)
 save_file(
     tensors, Path(__file__).with_name("checkpoints.safetensors"), {"configs": json.dumps(configs)}
 )

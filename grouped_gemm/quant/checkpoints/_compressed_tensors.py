@@ -1,0 +1,86 @@
+"""compressed-tensors' packed integers."""
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import _checks as check
+from grouped_gemm.quant._weight import BITS
+from grouped_gemm.quant.checkpoints._layer import (
+    Config,
+    Layer,
+    Matrix,
+    count_groups,
+    fields,
+    group_size_of,
+    option,
+    pattern,
+    section,
+)
+
+
+def read(layer: Layer, config: Config) -> Matrix:
+    if config.get("format") != "mixed-precision":  # in which each group has its own
+        option(config, "format", ["pack-quantized"], None)
+    if config.get("transform_config"):
+        raise ValueError(
+            "the checkpoint has a transform_config; expected weights without transforms"
+        )
+    group = _group_of(layer, config)
+    option(group, "format", ["pack-quantized"], "pack-quantized")
+    scheme = section(group, "weights")
+    option(scheme, "type", ["int"], "int")
+    bits = int(option(scheme, "num_bits", list(BITS.values()), 8))
+    strategy = option(scheme, "strategy", ["group", "channel"], None)
+    group_size = group_size_of(scheme, -1) if strategy == "group" else None
+
+    n, k = layer.get("weight_shape", 2, dtypes=check.INTEGERS).tolist()
+    groups = count_groups(k, group_size)
+    values = fields(layer.get("weight_packed", n, -(-k * bits // 32)), bits)[:, :k]
+    scales = layer.get("weight_scale", n, groups, dtypes=check.FLOATS[:3])
+    zeros = values.new_full((n, groups), 2 ** (bits - 1))
+    symmetric = scheme.get("symmetric") is not False
+    if not symmetric or layer.has("weight_zero_point"):
+        stored = _zero_points(layer, n, groups, bits)
+        if symmetric and not stored.equal(zeros):
+            raise layer.disagreement("symmetric weights", "weight_zero_point is not zero")
+        zeros = stored
+    if layer.has("weight_global_scale"):
+        raise layer.disagreement("integer weights", "weight_global_scale is for FP4")
+    needs_index = scheme.get("actorder") in ("group", "dynamic", True) or layer.has("weight_g_idx")
+    index = layer.get("weight_g_idx", k, dtypes=check.INTEGERS) if needs_index else None
+    return Matrix(values, scales, zeros, index, bits, group_size)
+
+
+def _group_of(layer: Layer, config: Config) -> Config:
+    """The library's order: the layer's own name, the patterns alphabetically, then its class."""
+    for target in config.get("ignore") or ():
+        if _matches(target, layer.name):
+            raise layer.excluded(f"ignore entry {target!r}")
+    named = section(config, "config_groups")
+    groups = [group for name in named if (group := section(named, name)).get("weights")]
+    by_target = {target: group for group in groups for target in group.get("targets") or ()}
+    for target in sorted(by_target, key=lambda target: (target.startswith("re:"), target)):
+        if _matches(target, layer.name):
+            return by_target[target]
+    if "Linear" in by_target:
+        return by_target["Linear"]
+    keys = ("type", "num_bits", "strategy", "group_size", "symmetric")
+    kinds = {tuple(section(group, "weights").get(key) for key in keys) for group in groups}
+    if len(kinds) != 1:
+        raise ValueError(
+            f"the checkpoint's config_groups have {len(kinds)} kinds of weights, and none has "
+            f"{layer.name} among its targets; expected one that does"
+        )
+    return groups[0]
+
+
+def _matches(target: str, name: str) -> bool:
+    return bool(pattern(target[3:]).match(name)) if target.startswith("re:") else target == name
+
+
+def _zero_points(layer: Layer, n: int, groups: int, bits: int) -> Tensor:
+    """Unsigned. They are packed along N, or by older releases not at all."""
+    if getattr(layer.tensors.get(f"{layer.name}.weight_zero_point"), "dtype", None) == torch.int8:
+        signed = layer.get("weight_zero_point", n, groups, dtypes=[torch.int8])
+        return (signed.short() + 2 ** (bits - 1)).to(torch.uint8)
+    return fields(layer.get("weight_zero_point", -(-n * bits // 32), groups).T, bits)[:, :n].T

@@ -1,0 +1,91 @@
+"""from_checkpoint: finds the format's reader, and joins what it reads into one weight."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.quant._weight import QuantizedWeight, wrap
+from grouped_gemm.quant.checkpoints import _auto_round, _awq, _compressed_tensors, _gptq
+from grouped_gemm.quant.checkpoints._layer import Config, Layer, Matrix, mapping, option, section
+
+_KEY = "quantization_config"
+_READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
+    "gptq": _gptq.read,
+    "awq": _awq.read,
+    "compressed-tensors": _compressed_tensors.read,
+    "auto-round": _auto_round.read,
+}
+
+
+def from_checkpoint(
+    tensors: Mapping[str, Tensor], names: str | Sequence[str | Sequence[str]], config: Config
+) -> QuantizedWeight:
+    """Reads one linear layer as [N, K], or a list of experts as [E, N, K].
+
+    Args:
+        tensors: the checkpoint's, by their full names.
+        names: a layer's, such as "model.layers.0.mlp.down_proj"; or a list with an entry for each
+            expert. An entry may list layers, such as a gate and its up, to be joined along N.
+        config: config.json's contents, or its "quantization_config".
+    """
+    config = _quantization_config(config)
+    read = _READERS[option(config, "quant_method", list(_READERS), None)]
+    if not names or not all(names):
+        raise ValueError(f"names is {names!r}; expected a layer's name, or a list of them")
+    experts, formats = [], {}
+    for entry in [names] if isinstance(names, str) else names:
+        parts = [entry] if isinstance(entry, str) else entry
+        matrices = [read(Layer(tensors, name), config) for name in parts]
+        for name, matrix in zip(parts, matrices, strict=True):
+            groups = f"in groups of {matrix.group_size}" if matrix.group_size else "by channel"
+            formats[f"int{matrix.bits} {groups}"] = name
+            if len(formats) > 1:
+                both = " and ".join(f"{layer} is {kind}" for kind, layer in formats.items())
+                raise ValueError(f"{both}; expected one format for the layers of one weight")
+        experts.append(_joined(matrices, parts))
+    return experts[0] if isinstance(names, str) else _stacked(experts, names)
+
+
+def _quantization_config(config: object) -> Config:
+    """A model with several parts may keep it under its text model's."""
+    whole = mapping("config", config)
+    holders = [part for part in (whole, section(whole, "text_config")) if _KEY in part]
+    values = [part[_KEY] for part in holders]
+    if not values:
+        return whole
+    return mapping(f"the checkpoint's {_KEY}", next((x for x in values if x is not None), None))
+
+
+def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
+    first = parts[0]
+    for part, name in zip(parts, names, strict=True):
+        indices = [None if p.group_index is None else p.group_index.tolist() for p in (first, part)]
+        if part.values.shape[1] != first.values.shape[1] or indices[0] != indices[1]:
+            raise ValueError(f"{name} has another K or g_idx than {names[0]}; expected the same")
+    values, scales, zeros = (torch.cat([part[i] for part in parts]) for i in range(3))  # type: ignore[misc]
+    options: Any = {"group_size": first.group_size, "group_index": first.group_index}
+    try:
+        weight = QuantizedWeight(values, scales, zeros, format=f"int{first.bits}", **options)
+    except ValueError as error:
+        raise ValueError(f"{names[0]}: {error}") from None
+    if weight.zeros is not None and not weight.zeros.any():
+        return wrap(weight._packed()._replace(zeros=None), weight.shape, weight._dtype)
+    return weight
+
+
+def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> QuantizedWeight:
+    first = experts[0]
+    for expert, name in zip(experts, names, strict=True):
+        if expert.shape != first.shape:
+            raise ValueError(f"{name} has shape {list(expert.shape)}; expected {list(first.shape)}")
+    neutral = {
+        "zeros": torch.zeros_like(first.scale_bits, dtype=torch.int8),
+        "order": torch.arange(first.shape[1], device=first.device).unsqueeze(0),
+    }
+    buffers: dict[str, Any] = {}
+    for key in {key for expert in experts for key, _ in expert.named_buffers()} - {"header"}:
+        own = [getattr(expert, key) for expert in experts]
+        buffers[key] = torch.cat([neutral[key] if x is None else x for x in own])
+    return wrap(first._packed()._replace(**buffers), (len(experts), *first.shape), first._dtype)
