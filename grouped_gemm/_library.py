@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -25,15 +26,17 @@ def define(
     """Returns a function that calls the op, which is its `op`.
 
     The function goes straight to `run` when torch's dispatcher would do nothing else. Without
-    `autograd`, differentiating it is an error.
+    `autograd`, differentiating it is an error, and forward mode always is.
+
+    Pass False for an argument named `keep`. The op sets it when autograd records the call, which
+    no caller can know: vmap hides requires_grad, and an exported program outlives it.
     """
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.grouped_gemm, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    if "!" not in schema:  # an op that writes to an argument cannot have autograd
-        _LIBRARY.impl(name, _with_autograd(name, op, autograd, eager=False), "Autograd")
-    direct = op if "!" in schema else _with_autograd(name, run, autograd, eager=True)
+    _LIBRARY.impl(name, _with_autograd(op, op, autograd, eager=False), "Autograd")
+    direct = _with_autograd(op, run, autograd, eager=True)
     tensors = [
         i for i, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)
     ]
@@ -55,6 +58,7 @@ def needs_dispatcher(tensors: Sequence[Any]) -> bool:
         or c._len_torch_dispatch_stack()
         or c._is_torch_function_mode_enabled()
         or c._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or c._is_tracing()
         or c._autograd._profiler_enabled()
     ):
@@ -72,9 +76,11 @@ def eager_apply(function: Any) -> Callable[..., Any]:
 
 
 def _with_autograd(
-    name: str, run: Callable[..., Any], autograd: Autograd | None, eager: bool
+    op: Any, run: Callable[..., Any], autograd: Autograd | None, eager: bool
 ) -> Callable[..., Any]:
     """What torch.library.register_autograd makes, less its walks over the schema on every call."""
+    name, names = op._opname, [argument.name for argument in op._schema.arguments]
+    keep = names.index("keep") if "keep" in names else None
 
     def below_autograd(*arguments: Any) -> Any:
         # Below views too: a result that is a slice of a temporary must allow in-place changes.
@@ -96,6 +102,21 @@ def _with_autograd(
     apply = eager_apply(function) if eager else function.apply
 
     def kernel(*arguments: Any) -> Any:
-        return (apply if needs_gradient(*arguments) else below_autograd)(*arguments)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"grouped_gemm::{name} has no forward-mode derivative, which jvp, jacfwd and "
+                "forward_ad need; expected reverse mode"
+            )
+        if not needs_gradient(*arguments):
+            return below_autograd(*arguments)
+        if op._schema.is_mutable:
+            raise ValueError("an input requires grad, but out= has no autograd; expected no_grad()")
+        if keep is not None:
+            arguments = (*arguments[:keep], True, *arguments[keep + 1 :])
+        return apply(*arguments)
 
     return kernel
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None

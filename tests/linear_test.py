@@ -85,6 +85,7 @@ def test_an_activation_with_out_and_out_dtype(target):
     ours = partial(gmm, a, b, target.sizes(SIZES), activation="swiglu", backend=target.backend)
     out = torch.ones_like(ours())
     assert_same(ours(out=out, accumulate=True), 1 + ours())
+    target.require("fp32 output")
     exact = swiglu(reference_gmm(a.float(), b.float(), SIZES))
     torch.testing.assert_close(ours(out_dtype=FP32), exact, rtol=1e-4, atol=1e-4)
 
@@ -130,6 +131,8 @@ def test_linear_unforced(device, dtype, activation, meaning, _, large):
 @pytest.mark.parametrize("leading", [(), (0,), (3, 17)])
 @pytest.mark.parametrize("whole_bias", [False, True])
 def test_linear_applies_its_steps_in_order(target, forced, leading, whole_bias):
+    if forced and not (whole_bias and leading):
+        target.require("bias")
     x, weight = target.randn(*leading, 24), target.randn(208, 24, scale=0.2)
     inputs = [x, weight, target.randn(*leading * whole_bias, 208), target.randn(*leading, 104)]
 

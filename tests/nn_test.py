@@ -132,7 +132,7 @@ def step(function, layer, x):
 
 def make_layer(target):
     options = {"backend": target.backend, "device": target.device, "dtype": target.dtype}
-    return nn.MoE(32, 24, 5, 2, bias=target.backend != "grouped_mm", selection_bias=True, **options)
+    return nn.MoE(32, 24, 5, 2, bias=target.has("bias"), selection_bias=True, **options)
 
 
 @each_backend
@@ -158,3 +158,67 @@ def test_compiles_as_one_graph_with_aux(target):
             results = step(compiled, layer, x)
         for actual, expected in zip(results, step(layer, layer, x), strict=True):
             close(actual, expected, rtol=0, atol=0.03 * expected.abs().max().item())
+
+
+def router_at(level, **options):
+    """Its logits are `level` plus a spread, and x."""
+    router, x = nn.Router(17, 16, 8, **options), torch.randn(5, 17)
+    with torch.no_grad():
+        router.weight.copy_(torch.cat([torch.eye(16), torch.full((16, 1), level)], 1))
+        x[:, 16] = 1
+    return router, x
+
+
+@pytest.mark.parametrize("selection_bias", [False, True])
+@pytest.mark.parametrize("level", [-500, -100, -50, -41, -20, 0, 30])
+def test_the_sigmoid_router_at_any_level(level, selection_bias):
+    layer = nn.MoE(17, 8, 16, 8)
+    layer.gate, x = router_at(level, score="sigmoid", selection_bias=selection_bias)
+    routing, aux = layer.gate(x), layer(x, return_aux=True)[1]
+    logits = routing.logits.detach().double().requires_grad_()
+    ids, scores = logits.topk(8).indices, logits.sigmoid()
+    weights = scores.gather(1, ids) / scores.gather(1, ids).sum(1, True)
+    load = ids.flatten().bincount(minlength=16) / 40
+    balance = 16 * (load * (scores / scores.sum(1, True)).mean(0)).sum()
+    assert_same(routing.expert_ids, ids)
+    close([routing.expert_weights, aux.load_balancing_loss], [weights.float(), balance.float()])
+
+    ours = routing.expert_weights[:, 0].sum() + aux.load_balancing_loss
+    (grad,) = torch.autograd.grad(ours, layer.gate.weight)
+    (exact,) = torch.autograd.grad(weights[:, 0].sum() + balance, logits)
+    close(grad, exact.T.float() @ x)
+
+
+def test_softmax_weights_sum_to_one_when_the_bias_picks_unlikely_experts():
+    router, x = router_at(0, selection_bias=True)
+    x[:, 0], router.selection_bias[1:] = 200, 2
+    close(router(x).expert_weights.sum(1), torch.ones(5))
+
+
+@pytest.mark.parametrize("mark", [-1, 4])
+def test_padding_counts_in_no_loss(mark):
+    class Gate(nn.Router):
+        def forward(self, x):
+            routing = super().forward(x)
+            padding = torch.arange(len(x)).unsqueeze(1) >= 10
+            return routing._replace(expert_ids=routing.expert_ids.masked_fill(padding, mark))
+
+    layer, x = nn.MoE(8, 6, 4, 2), torch.randn(20, 8)
+    layer.gate = Gate(8, 4, 2)
+    close(layer(x, return_aux=True)[1], layer(x[:10], return_aux=True)[1])
+
+
+def test_the_load_does_not_overflow_a_default_type_of_fp16():
+    layer, x = nn.MoE(8, 8, 1, 1), torch.randn(70_000, 8)
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert layer(x, return_aux=True)[1].load_balancing_loss.item() == pytest.approx(1)
+    finally:
+        torch.set_default_dtype(FP32)
+
+
+def test_an_assigned_selection_bias_is_fp32():
+    router = nn.Router(8, 4, 2, selection_bias=True)
+    state = {key: torch.ones_like(x, dtype=BF16) for key, x in router.state_dict().items()}
+    router.load_state_dict(state, assign=True)
+    assert_same(router.selection_bias, torch.ones(4))

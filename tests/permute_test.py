@@ -84,3 +84,26 @@ def test_sinkhorn(device):
     assert_same([cost, backend.sinkhorn(cost, 1e-4)], [before, plan])
     with pytest.raises(ValueError, match="cost has NaN"):
         sinkhorn_kernel(cost * math.nan)
+
+
+@pytest.mark.parametrize("width", [32, 5])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_is_moved_exactly_and_summed_in_fp32(device, dtype, width):
+    largest, indices = torch.finfo(dtype).max, torch.randint(5, (11, 2), device=device)
+    x, grad = torch.randn(2, 11, width, device=device).to(dtype).float()
+    x[0, 0], probs = largest, torch.tensor([[0.5, 2.0]] * 11, device=device)
+
+    def run(kind):
+        leaf, weights = x.to(kind).detach().requires_grad_(), probs.clone().requires_grad_()
+        rows, row_map = permute(leaf, indices)
+        y = unpermute(rows, row_map, weights)
+        grad_rows, grad_probs = torch.autograd.grad(y, [rows, weights], grad.to(kind))
+        raw = backend.unpermute_bwd(grad.to(kind), rows, row_map, probs)
+        assert_same([z.float() for z in raw], [grad_rows.float(), grad_probs])
+        return [rows, y, grad_rows, *torch.autograd.grad(rows, leaf, rows.detach())], grad_probs
+
+    (narrow, dots), (wide, wide_dots) = run(dtype), run(torch.float32)
+    assert {z.dtype for z in narrow} == {dtype}
+    rounded = [z.clamp(-largest, largest).to(dtype).float() for z in wide]
+    assert_same([z.float() for z in narrow], rounded)
+    torch.testing.assert_close(dots, wide_dots)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grouped_gemm import dispatch
 from grouped_gemm._checks import cast
-from grouped_gemm._library import define, needs_gradient
+from grouped_gemm._library import define
 from grouped_gemm.dispatch import Problem, fused, hopper, routing
 from grouped_gemm.dispatch.alignment import flat
 from grouped_gemm.dispatch.hopper import Gather
@@ -89,7 +89,7 @@ def fused_mlp(
     tensors = cast(dtype, *inputs)
     tensors.append(None if weights is None else weights.float())
     options = activations.fields(activation)
-    return forward(needs_gradient(*tensors), *tensors, sizes, slots, rows, *options)[0]
+    return forward(False, *tensors, sizes, slots, rows, *options)[0]
 
 
 class _Steps:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
-from grouped_gemm._library import needs_gradient
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional import _shortcut
 from grouped_gemm.functional._activated import activated_product
@@ -87,7 +86,7 @@ def gmm(
     elif named is None:
         result = product(a, b, batch_sizes, bias, bool(trans_a), backend, result_dtype, None)
     else:
-        options = backend, needs_gradient(a, b, bias), *activations.fields(named)
+        options = backend, False, *activations.fields(named)
         result = activated_product(a, b, batch_sizes, bias, *options)[0]
     if function is not None and named is None:
         result = dispatch.sizes.zero_unused(function(result).to(result_dtype), batch_sizes)

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from grouped_gemm import _checks as check
 from grouped_gemm import dispatch
-from grouped_gemm._library import needs_gradient
 from grouped_gemm.dispatch.dense import one_group
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
@@ -83,8 +82,7 @@ def _product(
         y = F.linear(rows, weight, bias)
         y = y if activation is None else activation(y).to(y.dtype)
     elif isinstance(weight, Tensor) and backend is None and activation is not None:
-        keep = needs_gradient(x, weight, bias)
-        y = activated_linear(rows, weight, bias, keep, *activations.fields(activation))[0]
+        y = activated_linear(rows, weight, bias, False, *activations.fields(activation))[0]
     else:
         bias = None if bias is None or whole is not None else bias[None]
         if isinstance(weight, Tensor):

@@ -5,7 +5,6 @@ import math
 from torch import Tensor
 
 from grouped_gemm import _checks as check
-from grouped_gemm._library import needs_gradient
 from grouped_gemm.dispatch.routing import weight_dtype
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.functional._fused import fused_mlp, fuses
@@ -53,11 +52,7 @@ def moe(
     if fuses(x, up, down, count, function, dtype, backend):
         inputs = [flat, up, down, up_bias, down_bias]
         return fused_mlp(inputs, weights, sizes, slots, rows, function, dtype).view(x.shape)
-    if (
-        isinstance(up, Tensor)
-        or not isinstance(function, Activation)
-        or needs_gradient(flat, up_bias)
-    ):
+    if isinstance(up, Tensor) or not isinstance(function, Activation):
         y = mlp(
             gather(flat, rows, None, count, True, backend),
             up,
@@ -68,7 +63,7 @@ def moe(
             activation=function,
             backend=backend,
         )
-    else:  # a quantised product without autograd takes the tokens as they are
+    else:  # a quantised product takes the tokens as they are
         (bias,) = check.cast(dtype, up_bias)
         y = quantized_product(flat, up, sizes, bias, function, backend, slots=slots, rows=rows)
         y = gmm(y, down, sizes, trans_b=True, bias=down_bias, backend=backend)

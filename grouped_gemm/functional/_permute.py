@@ -8,10 +8,12 @@ from grouped_gemm.dispatch.routing import unmarked, weight_dtype
 from grouped_gemm.dispatch.sizes import host_may_check
 from grouped_gemm.functional._routing import combine, dots, gather, sort_slots
 
+_TYPES = (*check.FLOATS, *check.FP8)
+
 
 def permute(x: Tensor, indices: Tensor, limit: int | None) -> tuple[Tensor, Tensor]:
     """Keeps the first `limit` rows, if that is positive. The other slots' entries are -1."""
-    check.tensor("input_act", x, check.FLOATS)
+    check.tensor("input_act", x, _TYPES)
     check.shape("input_act", x, [("T", None), ("H", None)])
     check.tensor("indices", indices, check.INTEGERS)
     check.device("indices", indices, x.device)
@@ -40,7 +42,9 @@ def unpermute(
 def unpermute_gradients(
     grad: Tensor, y: Tensor, row_id_map: Tensor, probs: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    check.operands(y, {"input_fwd": y, "input_bwd": grad}, autocast=False)
+    check.tensor("input_fwd", y, _TYPES)
+    check.tensor("input_bwd", grad, [y.dtype])
+    check.device("input_bwd", grad, y.device)
     rows, weights = _slots(y, row_id_map, probs, 1)
     check.shape("input_bwd", grad, [("T", rows.shape[0]), ("H", y.shape[1])])
     return gather(grad, rows, weights, y.shape[0], False, None), dots(grad, y, rows, None)
@@ -50,7 +54,7 @@ def _slots(
     y: Tensor, row_id_map: Tensor, probs: Tensor | None, top_k: int
 ) -> tuple[Tensor, Tensor | None]:
     """The map and the probabilities, as the routing ops take them."""
-    check.tensor("input_act", y, check.FLOATS)
+    check.tensor("input_act", y, _TYPES)
     check.shape("input_act", y, [("rows", None), ("H", None)])
     check.tensor("row_id_map", row_id_map, check.INTEGERS)
     check.device("row_id_map", row_id_map, y.device)
@@ -65,4 +69,6 @@ def _slots(
     readable = not torch.compiler.is_compiling() and not y.is_meta and host_may_check(row_id_map)
     if readable and len(bad := row_id_map[row_id_map >= y.shape[0]]):
         raise ValueError(f"row_id_map has {bad[0].item()}; expected -1 to {y.shape[0] - 1}")
+    if not readable:
+        torch._assert_async((row_id_map < y.shape[0]).all(), "row_id_map has a row past the last")
     return row_id_map.clamp(-1, y.shape[0]).int().reshape(top_k, tokens).T, probs

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grouped_gemm._library import define, needs_gradient
+from grouped_gemm._library import define
 from grouped_gemm.dispatch import quantized, routing
 from grouped_gemm.dispatch.hopper import Gather
 from grouped_gemm.dispatch.packed import Packed
@@ -13,6 +13,7 @@ from grouped_gemm.functional import _activated as activated
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation
 from grouped_gemm.functional._product import column_sums
+from grouped_gemm.functional._routing import combine
 from grouped_gemm.quant import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
@@ -25,7 +26,7 @@ class _Call(NamedTuple):
     x: Tensor
     bias: Tensor | None
     sizes: Tensor | None  # None for a dense product
-    slots: Tensor | None  # with these two, x holds the tokens, and there is no autograd
+    slots: Tensor | None  # with these two, x holds the tokens
     rows: Tensor | None
     backend: str | None
     dtype: torch.dtype
@@ -55,9 +56,8 @@ def quantized_product(
     rows: Tensor | None = None,
 ) -> Tensor:
     """activation(x @ weight.mT + bias), with a bias [E, N]."""
-    keep = activation is not None and needs_gradient(x, bias)
     fields = _NO_ACTIVATION if activation is None else activations.fields(activation)
-    options = backend, dtype or x.dtype, keep
+    options = backend, dtype or x.dtype, False
     return forward(x, bias, sizes, slots, rows, *options, *weight._packed(), *fields)[0]
 
 
@@ -98,17 +98,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.activation, ctx.backend, ctx.dtype = call.activation, call.backend, call.x.dtype
     ctx.numbers = call.weight[4:]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], call.sizes, *call.weight[:4])
+    ctx.save_for_backward(output[1], call.sizes, call.rows, *call.weight[:4])
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-    pre, sizes, *tensors = ctx.saved_tensors
+    pre, sizes, rows, *tensors = ctx.saved_tensors
     needs_x, needs_bias, *options = ctx.needs_input_grad
     if ctx.activation is not None:
         grad = activated.pre_gradient(ctx.activation, pre, grad, grad_pre)
     grad_x = grad_bias = None
     if grad is not None and needs_x:
         grad_x = backward(grad.to(ctx.dtype), sizes, ctx.backend, *tensors, *ctx.numbers)
+        if rows is not None:
+            grad_x = combine(grad_x, rows, None, len(grad_x), True, ctx.backend)
     if grad is not None and needs_bias:
         grad = grad.to(ctx.dtype)
         grad_bias = (

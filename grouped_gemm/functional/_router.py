@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from grouped_gemm import _checks as check
 
 SCORES = ("softmax", "sigmoid")
-_TINY = 1e-20  # keeps scores that all underflow from dividing zero by zero
+_FAINT = -40  # below this logit, a sigmoid is exp to every bit of fp64
 
 
 class Routing(NamedTuple):
@@ -47,24 +47,50 @@ def route(
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         logits = F.linear(x.to(dtype), weight.to(dtype))
     scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
-    merits = scores.detach() if selection_bias is None else scores.detach() + selection_bias
-    ids = merits.topk(top_k).indices
-    weights = scores.gather(-1, ids)
-    return Routing(ids, _normalized(weights) if renormalize else weights, logits, scores)
+    ids = _choose(logits.detach(), scores.detach(), selection_bias, top_k)
+    if not renormalize:
+        return Routing(ids, scores.gather(-1, ids), logits, scores)
+    # From logarithms, since the chosen scores may all underflow.
+    chosen = logits.gather(-1, ids)
+    weights = (chosen if score == "softmax" else F.logsigmoid(chosen)).softmax(-1)
+    return Routing(ids, weights, logits, scores)
+
+
+def _choose(logits: Tensor, scores: Tensor, selection_bias: Tensor | None, top_k: int) -> Tensor:
+    """Scores that underflow or saturate are equal, but their logits still tell them apart."""
+    if selection_bias is None:
+        return logits.topk(top_k).indices
+    by_logit = logits.argsort(descending=True)
+    merits = (scores + selection_bias).gather(-1, by_logit)
+    return by_logit.gather(-1, merits.argsort(dim=-1, descending=True, stable=True)[..., :top_k])
 
 
 def auxiliary(routing: Routing) -> Aux:
-    """The load-balancing loss of Switch Transformers, and the z-loss of ST-MoE."""
-    experts = routing.scores.shape[-1]
-    ids = routing.expert_ids.flatten().long()
-    bins = torch.where(ids < 0, experts, ids)
+    """The load-balancing loss of Switch Transformers, and the z-loss of ST-MoE.
+
+    Dropped slots count in neither, and nor does a token that has no other.
+    """
+    experts, dtype = (
+        routing.scores.shape[-1],
+        torch.promote_types(routing.scores.dtype, torch.float),
+    )
+    ids = routing.expert_ids.long()
+    kept = (ids >= 0) & (ids < experts)
+    bins = torch.where(kept, ids, experts).flatten()
     counts = bins.new_zeros(experts + 1).scatter_add(0, bins, torch.ones_like(bins))[:experts]
-    scores = _normalized(routing.scores).reshape(-1, experts)
-    tokens = max(scores.shape[0], 1)
-    load = counts / max(ids.shape[0], 1)
-    balance = experts * (load * scores.sum(0)).sum() / tokens
-    return Aux(balance, routing.logits.logsumexp(-1).square().sum() / tokens, counts)
+    load = counts.to(dtype) / counts.sum().clamp(min=1)
+
+    routed = kept.any(-1).reshape(-1, 1)
+    tokens = routed.sum().clamp(min=1)
+    logits = torch.where(routed, routing.logits.reshape(-1, experts).to(dtype), 0)
+    scores = torch.where(routed, routing.scores.reshape(-1, experts).to(dtype), 0)
+    balance = experts * (load * _shares(scores, logits).sum(0)).sum() / tokens
+    return Aux(balance, (logits.logsumexp(-1, True).square() * routed).sum() / tokens, counts)
 
 
-def _normalized(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + _TINY)
+def _shares(scores: Tensor, logits: Tensor) -> Tensor:
+    """Each score over its token's sum. Sigmoids too faint to divide give the logits' softmax."""
+    total = scores.sum(-1, keepdim=True)
+    faint = (logits.amax(-1, keepdim=True) < _FAINT) & (total < 1e-12)
+    shares = scores / torch.where(faint | (total == 0), 1, total)
+    return torch.where(faint, logits.softmax(-1), shares)

@@ -75,7 +75,10 @@ class Experts(Layer):
         )
 
     def _projection(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return getattr(self, name), getattr(self, f"{name}_bias")
+        return self._fetch(name), getattr(self, f"{name}_bias")
+
+    def _weight_names(self) -> tuple[str, ...]:
+        return self._up_name, "down_proj"
 
     def extra_repr(self) -> str:
         names = "hidden", "intermediate", "num_experts", "activation"

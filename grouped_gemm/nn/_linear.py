@@ -36,7 +36,8 @@ class GroupedLinear(Layer):
         reset_linear(self.weight, self.bias)
 
     def forward(self, x: Tensor, batch_sizes: Tensor) -> Tensor:
-        return gmm(x, self.weight, batch_sizes, trans_b=True, bias=self.bias, backend=self.backend)
+        weight = self._fetch("weight")
+        return gmm(x, weight, batch_sizes, trans_b=True, bias=self.bias, backend=self.backend)
 
     def extra_repr(self) -> str:
         return describe(self, "in_features", "out_features", "num_experts", bias=self.bias)

@@ -43,6 +43,18 @@ def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
 class Layer(nn.Module):
     """A module whose weights may be assigned a QuantizedWeight, which torch's would refuse."""
 
+    def _weight_names(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    def _fetch(self, name: str) -> Any:
+        """A quantised weight with offloading hooks is in place only while it is called."""
+        weight = getattr(self, name)
+        if isinstance(weight, QuantizedWeight) and (
+            "forward" in weight.__dict__ or weight._forward_pre_hooks
+        ):
+            return weight()
+        return weight
+
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, QuantizedWeight):
             self._parameters.pop(name, None)

@@ -7,7 +7,7 @@ from torch import nn
 from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
-from grouped_gemm.quant import quantize
+from grouped_gemm.quant import QuantizedWeight, quantize
 from grouped_gemm.quant._weight import check_format
 
 _LAYERS = (Experts, GroupedLinear, FusedDense, FusedDenseGeluDense)
@@ -19,7 +19,8 @@ def quantize_module(
 ) -> M:
     """Replaces each weight of this package's experts and dense layers by a QuantizedWeight.
 
-    Biases, routers and other modules stay as they are. A weight that layers share stays shared.
+    Biases, routers and other modules stay as they are. A weight that layers share stays shared,
+    and one that has this format already stays as it is.
     """
     check_format(format, group_size)
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _LAYERS)}
@@ -29,15 +30,32 @@ def quantize_module(
 
     places: dict[int, list[tuple[nn.Module, str]]] = {}
     for path, layer in layers.items():
-        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False):
-            if "bias" not in name:
-                _check(f"{path}.{name}".lstrip("."), weight)  # all of them, before any is changed
+        for name in layer._weight_names():  # all are checked before any is changed
+            weight, title = getattr(layer, name), f"{path}.{name}".lstrip(".")
+            if isinstance(weight, QuantizedWeight):
+                _check_same(title, weight, (format, group_size, symmetric))
+            elif name not in layer._parameters:
+                raise ValueError(
+                    f"{title} is computed by a parametrisation or a hook; expected a parameter, "
+                    "such as torch.nn.utils.parametrize.remove_parametrizations leaves"
+                )
+            else:
+                _check(title, weight)
                 places.setdefault(id(weight), []).append((layer, name))
     for owners in places.values():
         quantized = quantize(getattr(*owners[0]), format, group_size, symmetric=symmetric)
         for owner, name in owners:
             setattr(owner, name, quantized)
     return module
+
+
+def _check_same(name: str, weight: QuantizedWeight, asked: tuple[str, int | None, bool]) -> None:
+    if (weight.format, weight.group_size, weight.zeros is None) != asked:
+        raise ValueError(
+            f"{name} is already quantised, as {weight.format} with group_size={weight.group_size} "
+            f"and symmetric={weight.zeros is None}; expected a plain weight, since a second "
+            "rounding would add to the first"
+        )
 
 
 def _check(name: str, weight: nn.Parameter) -> None:

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +65,11 @@ class Router(nn.Module):
         if bias is not None and moved is not None and moved.dtype != torch.float32:
             self.selection_bias = bias.to(moved.device, torch.float32)
         return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if self.selection_bias is not None:  # assign=True takes the stored type
+            self.selection_bias = self.selection_bias.float()
 
     def extra_repr(self) -> str:
         return (
