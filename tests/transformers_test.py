@@ -2,8 +2,10 @@
 
 import copy
 import importlib
+import inspect
 import os
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,10 @@ from support import BF16, FP32, ROOT, assert_same, each_device, python
 transformers = pytest.importorskip("transformers", minversion="5.17")
 integration = importlib.import_module("grouped_gemm.integrations.transformers")
 
+MODELING = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
 FAMILIES = [
     pytest.param(path.parent.name, name, id=name)
-    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    for path in MODELING
     for name in re.findall(r"^@use_experts_implementation.*\nclass (\w+)", path.read_text(), re.M)
 ]
 
@@ -29,8 +32,14 @@ class AnyConfig:
         self.act, self._experts_implementation = act, "eager"
 
     def __getattr__(self, name):
-        answers = {"_act": self.act, "limit": 0.7, "alpha": 1.3, "intermediate|ffn": 8}
-        answers |= {"latent": None, "experts": 4, "hidden": 16}
+        answers = {
+            "_act": self.act,
+            "limits": [0.7],
+            "limit|cap": 0.7,
+            "alpha": 1.3,
+            "intermediate|ffn": 8,
+        }
+        answers |= {"latent": None, "experts": 4, "hidden": 16, "eps": 1e-5}
         for pattern, value in answers.items():
             if re.search(pattern, name):
                 return value
@@ -39,7 +48,8 @@ class AnyConfig:
 
 def make_experts(family, name, act="silu"):
     kind = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
-    experts = kind(AnyConfig(act))
+    layer = [0] * ("layer_idx" in inspect.signature(kind.__init__).parameters)
+    experts = kind(AnyConfig(act), *layer)
     for parameter in experts.parameters():
         torch.nn.init.normal_(parameter)
     return experts
@@ -58,15 +68,52 @@ def assert_like_eager(experts):
 
 
 def test_the_walk_finds_the_families():
-    assert len(FAMILIES) >= 50
+    uses = sum(path.read_text().count("\n@use_experts_implementation") for path in MODELING)
+    assert len(FAMILIES) == uses >= 50
 
 
 @pytest.mark.parametrize(("family", "name"), FAMILIES)
 def test_every_family_matches_eager(family, name):
     experts = make_experts(family, name)
     assert_like_eager(experts)
-    # Step-3.7 clamps after the function, which no named activation does.
-    assert isinstance(integration._activation(experts), Activation) == (family != "step3p7")
+    assert integration._unknown(experts) == []
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        ("mixtral", "MixtralExperts"),
+        ("gpt_oss", "GptOssExperts"),
+        ("deepseek_v4", "DeepseekV4Experts"),
+    ],
+)
+def test_the_usual_gates_are_fused(family):
+    assert isinstance(integration._activation(make_experts(*family)), Activation)
+
+
+@pytest.mark.parametrize("part", [torch.nn.Tanh(), torch.nn.Parameter(torch.ones(())), True])
+def test_an_unknown_part_or_flag_runs_eagerly_with_one_warning(part):
+    @transformers.integrations.moe.use_experts_implementation
+    class Newer(type(make_experts("mixtral", "MixtralExperts"))):
+        def forward(self, x, ids, weights):
+            return 3 * x
+
+    experts, x = Newer(AnyConfig()), torch.randn(5, 16)
+    experts.has_news, experts.config._experts_implementation = part, "grouped_gemm"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            assert_same(experts(x, torch.zeros(5, 1).long(), torch.ones(5, 1)), 3 * x)
+    assert ["not know has_news of Newer" in str(each.message) for each in caught] == [True]
+
+
+@each_device
+def test_fp32_activations_run_through_bf16_experts(device):
+    experts = make_experts("gpt_oss", "GptOssExperts").to(device, BF16)
+    experts.config._experts_implementation = "grouped_gemm"
+    x, weights = torch.randn(20, 16, device=device), torch.rand(20, 2, device=device)
+    ids = torch.randint(4, (20, 2), device=device)
+    assert_same(experts(x, ids, weights), experts(x.to(BF16), ids, weights).float())
 
 
 @pytest.mark.parametrize("act", sorted(set(transformers.activations.ACT2CLS) - {"prelu", "xielu"}))

@@ -1,13 +1,29 @@
 """Importing this registers experts_implementation="grouped_gemm" with transformers."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
+from grouped_gemm._checks import autocast_dtype, cast
 from grouped_gemm.functional import Activation, moe
+
+# What we know of an experts module. Anything else might change its result.
+_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+_PARTS = (
+    *("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias", "down_proj"),
+    *("down_proj_bias", "act_fn", "parametrizations"),
+)
+_NEWER_FLAGS = {
+    name: option.default
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in (*_FLAGS, "experts_class", "experts_interface")
+}
 
 # By the exact class of `act_fn`, since a subclass may compute anything.
 _FUNCTIONS = {
@@ -41,10 +57,12 @@ def _offset_swiglu(alpha: float, limit: float, order: str = "gate_first") -> Act
 # By the module that defines `_apply_gate`. The tests hold each to transformers' own.
 _GATES: dict[str, Callable[[Any], Activation | None]] = {
     "moe": _gated,
+    "modeling_beam": _gated,
     "modeling_deepseek_v4": lambda e: _gated(e, e.limit),
     "modeling_glm5_next": lambda e: Activation("swiglu", limit=e.swiglu_limit),
     "modeling_gpt_oss": lambda e: _offset_swiglu(e.alpha, e.limit, "interleaved"),
     "modeling_hy_v4": lambda e: Activation("swiglu", limit=e.swiglu_limit),
+    "modeling_hy_v4_vl": lambda e: Activation("swiglu", limit=e.swiglu_limit),
     "modeling_minimax_m3_vl": lambda e: _offset_swiglu(e.swiglu_alpha, e.swiglu_limit),
     "modeling_openai_privacy_filter": lambda e: _offset_swiglu(e.alpha, e.limit),
 }
@@ -65,23 +83,74 @@ def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
     return gate if named is None else named
 
 
+def _is_normed(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)  # a flag from transformers 5.20 on
+
+
+def _unknown(experts: Any) -> list[str]:
+    """The module's flags, parameters, buffers and sub-modules that we would ignore."""
+    names = [name for name in _NEWER_FLAGS if getattr(experts, name, None) != _NEWER_FLAGS[name]]
+    for name, value in experts.__dict__.items():
+        if value is True and name.startswith(("has_", "is_")) and name not in (*_FLAGS, *names):
+            names.append(name)
+    known = (*_PARTS, "post_expert_norm") if _is_normed(experts) else _PARTS
+    for parts in (experts._modules, experts._parameters, experts._buffers):
+        names += [name for name in parts if name not in known and parts[name] is not None]
+    return names
+
+
+def _eager(experts: Any, unknown: list[str]) -> Callable[..., Tensor]:
+    """The forward that the module's class defines."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"grouped_gemm does not know {', '.join(unknown)} of {type(experts).__name__}, so "
+            "that module runs transformers' eager experts.",
+            stacklevel=1,  # one place, so that Python shows it once
+        )
+    forwards: list[Any] = [kind.__dict__.get("forward") for kind in type(experts).__mro__]
+    return next(forward.__wrapped__ for forward in forwards if hasattr(forward, "__wrapped__"))
+
+
+def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    up, down = getattr(experts, name), experts.down_proj
+    if experts.is_transposed:
+        up, down = up.mT, down.mT
+    up_bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    down_bias = experts.down_proj_bias if experts.has_bias else None
+    if isinstance(down, Tensor) and autocast_dtype(x) is None:  # as transformers' default does
+        x, up_bias, down_bias = cast(down.dtype, x, up_bias, down_bias)
+    return moe(
+        x,
+        ids,
+        weights if weights.dtype == x.dtype else weights.float(),
+        up,
+        down,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation=_activation(experts),
+    )
+
+
+def _normed_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The norm comes before the weighted sum, so each slot goes through as a token of its own."""
+    slots, last = ids.reshape(-1, 1), experts.down_proj.shape[0] - 1
+    ones = torch.ones_like(slots, dtype=torch.float32)
+    y = _moe(experts, x.repeat_interleave(ids.shape[1], 0), slots, ones)
+    y = experts._apply_post_expert_norm(y, slots[:, 0].clamp(0, last))
+    weights = torch.where((ids >= 0) & (ids <= last), weights, 0)
+    return (y.unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(1)
+
+
 def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    name = "gate_up_proj" if self.has_gate else "up_proj"
-    up, down = getattr(self, name), self.down_proj
-    if self.is_transposed:
-        up, down = up.mT, down.mT
-    return moe(
-        hidden_states,
-        top_k_index,
-        top_k_weights if top_k_weights.dtype == hidden_states.dtype else top_k_weights.float(),
-        up,
-        down,
-        up_bias=getattr(self, f"{name}_bias") if self.has_bias else None,
-        down_bias=self.down_proj_bias if self.has_bias else None,
-        activation=_activation(self),
-    ).to(hidden_states.dtype)
+    run: Callable[..., Tensor] = _moe
+    if unknown := _unknown(self):
+        run = _eager(self, unknown)
+    elif _is_normed(self):
+        run = _normed_moe
+    return cast(hidden_states.dtype, run(self, hidden_states, top_k_index, top_k_weights))[0]
 
 
 ExpertsInterface.register("grouped_gemm", _forward)
