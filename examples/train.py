@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import grouped_gemm
+from grouped_gemm.distributed import clip_grad_norm_, shard_experts
 
 BYTES = 256
 HEAD = 32
@@ -65,8 +66,6 @@ class Transformer(nn.Module):
 def distribute(model: Transformer, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
-    from grouped_gemm.distributed import shard_experts
-
     mesh = torch.distributed.init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     layers = [m for m in model.modules() if isinstance(m, grouped_gemm.nn.MoE)]
     sharded = {p for layer in layers for p in shard_experts(layer, mesh).experts.parameters()}
@@ -94,7 +93,7 @@ def train(text: bytes, args: argparse.Namespace) -> Iterator[float]:
             loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         (loss + penalty).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         yield loss.item()

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import math
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from grouped_gemm import nn
-from grouped_gemm.distributed import _exchange, shard_experts
+from grouped_gemm.distributed import _exchange, clip_grad_norm_, shard_experts
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 dist.init_process_group(
@@ -48,6 +49,13 @@ def check_against_one_process(sharded, plain, counts):
         if not isinstance(ours, DTensor):  # as DDP would
             dist.all_reduce(ours.grad.div_(RANKS))
         close(whole(ours.grad), theirs.grad)
+
+    for limit, order, foreach in [(0.5, 1, False), (1e-3, math.inf, True), (1e-4, 2, None)]:
+        norm = clip_grad_norm_(sharded.parameters(), limit, order, foreach=foreach)
+        expected = torch.nn.utils.clip_grad_norm_(plain.parameters(), limit, order)
+        close(norm, expected, rtol=1e-4, atol=0)
+    for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
+        close(whole(ours.grad), theirs.grad, rtol=1e-3, atol=1e-9)
 
 
 mesh = init_device_mesh(DEVICE, (RANKS,))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -35,3 +36,12 @@ def test_the_training_example_learns_under_torchrun(tmp_path):
 @pytest.mark.gpu
 def test_one_rank_over_nccl(tmp_path):
     torchrun(1, "tests/distributed_ranks.py", tmp_path / "none", "cuda")
+
+
+def test_the_example_in_the_docs_runs(tmp_path):
+    if torch.cuda.device_count() in range(1, 4):
+        pytest.skip("needs four GPUs, or none")
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)[1]
+    end = "assert 0 < norm < 10\ntorch.distributed.destroy_process_group()\n"
+    (tmp_path / "example.py").write_text(code + end)
+    torchrun(4, tmp_path / "example.py")
