@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -103,6 +104,8 @@ def test_routing_is_seeded_and_skew_widens_it():
     [
         QWEN,
         {"hidden_size": 1, "text_config": QWEN, "vision_config": {"hidden_size": 2}},
+        QWEN | {"hidden_size": 256, "moe_latent_size": 64},
+        QWEN | {"moe_latent_size": None},
         {"thinker_config": {"text_config": QWEN}},
         QWEN | {"moe_intermediate_size": None, "intermediate_size": 32},
         DENSE_KEYS | {"intermediate_size": 32, "num_local_experts": 8, "experts_per_token": 2},
@@ -127,6 +130,9 @@ def test_reads_each_familys_config(tmp_path, config, encoding):
         "512,0,7",
         "\nRouting trace\n\ntokens\n512\n0\n7\n\n",
         "512; 0; 7\n",
+        '"512","0","7"\r\n,,\r\n',
+        ",tokens,\n,512,\n,0,\n,7,\n",
+        "512 0 7",
         "512\t0  7",
         '\ufeff"tokens"\r\n"512"\r\n0\r\n7\r\n',
         "# layer 3\n5.120000e+02\n0.0\n7",
@@ -152,6 +158,18 @@ def test_reads_recorded_sizes(tmp_path, text):
         ("--sizes", "tokens\nNaN\n3", "line 2 has 'NaN'"),
         ("--sizes", "3\n#N/A\n4", "line 2 has '#N/A'"),
         ("--sizes", "\ntokens\n\n3", "line 3 has ''"),
+        ("--sizes", '"1,512",0,"2,300",77', "line 1 has '1,512'"),
+        ("--sizes", "1,512;0;77", "line 1 has '512;0;77'"),
+        ("--sizes", "1 512\t0\t77", "line 1 has '1 512'"),
+        ("--sizes", "1,024,7", "line 1 has '024'"),
+        ("--sizes", ",3,4", "line 1 has ''"),
+        ("--sizes", "\t3\t4", "line 1 has ''"),
+        ("--sizes", "3,4,", "line 1 has ''"),
+        pytest.param("--sizes", "words\n" * 50_000, "has no rows", id="prose"),
+        pytest.param("--sizes", "1\n" * 10**6, "has 1000000 lines", id="long"),
+        pytest.param("--sizes", "1 " * 10**6, "has 1000000 cells", id="wide"),
+        pytest.param("--sizes", "[" * 100_000, "is not valid JSON", id="deep list"),
+        pytest.param("--config", '{"a":' * 100_000, "is not valid JSON", id="deep config"),
         ("--sizes", "3,,4", "line 1 has ''"),
         ("--sizes", "expert,rows\n0,5\n1,7", "line 2 has 2 values"),
         ("--sizes", "999\n1,024", "line 2 has 2 values"),
@@ -179,3 +197,21 @@ def test_bad_arguments_exit_with_a_message(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--sizes", "--config"])
+def test_a_huge_file_is_refused_unread(tmp_path, flag, capsys):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(2**32)
+    with pytest.raises(SystemExit, match="2"):
+        main([flag, str(tmp_path / "huge")])
+    assert "huge is larger than the limit of 16 MiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--json", "old.json"), ("--plot", "old.png")])
+def test_a_failed_write_leaves_the_old_file(tmp_path, flag, name, monkeypatch):
+    (tmp_path / name).write_text("old")
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    with pytest.raises(SystemExit, match="2"):
+        main([*TINY, "--tokens", "3", "--quick", flag, str(tmp_path / name)])
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from grouped_gemm.blaslt._matmul import library_matmul, op
 from grouped_gemm.tune import problem
 from grouped_gemm.tune.__main__ import main
 from grouped_gemm.tune.shapes import Shape, read_csv
-from support import BF16, FP16, assert_same
+from support import BF16, FP16, assert_same, python
 
 CLEAN = "m,k,n,dtype,epilogue,trans_b\n1024,64,32,fp16,GELU_BIAS,true\n8,16,24,,,\n"
 
@@ -161,3 +163,41 @@ def test_later_calls_run_the_stored_winner(file, capsys, monkeypatch):
     tuning.winners_for.cache_clear()
     with pytest.raises(ValueError, match=str(file)):
         blaslt.matmul(a.to(BF16), b.to(BF16))
+
+
+def test_only_the_default_file_may_be_out_of_reach(monkeypatch):
+    monkeypatch.setenv("GROUPED_GEMM_TUNING_FILE", "/dev/null/chosen.json")
+    with pytest.raises(ValueError, match="cannot be used"):
+        tuning.winners_for(tuning.path(), "A", "1")
+    env = os.environ | {"HOME": "/dev/null", "XDG_CACHE_HOME": "", "GROUPED_GEMM_TUNING_FILE": ""}
+    code = "from grouped_gemm.blaslt import _tuning as t; print(t.winners_for(t.path(), 'A', '1'))"
+    assert python("-c", code, env=env).stdout == "{}\n"
+
+
+def test_a_store_keeps_the_files_mode(file):
+    tuning.store(file, "A", "1", "p", "old")
+    file.chmod(0o640)
+    tuning.store(file, "A", "1", "p", "new")
+    assert file.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be a second user")
+@pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o777, 0o644), (0o1777, 0o666)])
+def test_a_second_user_of_a_shared_folder_may_store(folder_mode, file_mode):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, folder_mode)
+        tuning.store(file := Path(folder, "tuning.json"), "A", "1", "p", "first")
+        file.chmod(file_mode)
+        os.chmod(f"{file}.lock", 0o644)
+        os.seteuid(65534)
+        try:
+            tuning.store(file, "A", "1", "q", "second")
+        finally:
+            os.seteuid(0)
+        assert tuning.read(file) == {"A": {"1": {"p": "first", "q": "second"}}}
+
+
+def test_a_csv_file_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,k,n\n" + "8,8,8\n" * 200_000)
+    with pytest.raises(ValueError, match="larger than the limit of 1 MiB"):
+        read_csv(tmp_path / "shapes.csv", {})

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import grouped_gemm
+from grouped_gemm import _files as files
 from grouped_gemm.bench import layer_suite, options, report, timing
 from grouped_gemm.bench.suite import Result, Settings, Suite
 from grouped_gemm.bench.workloads import UsageError, Workload
@@ -68,7 +69,7 @@ def _run(args: argparse.Namespace) -> None:
         if args.json == options.STDOUT:
             print(text)
         else:
-            args.json.write_text(text + "\n")
+            files.replace(args.json, f"{text}\n".encode())
     if args.plot:
         report.plot(suite, results, title, args.plot)
 

@@ -1,5 +1,6 @@
 """Shows results as a table, as JSON and as a plot."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import cycle
@@ -11,6 +12,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from grouped_gemm import _files as files
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Suite
 from grouped_gemm.bench.workloads import Workload
 
@@ -156,4 +158,5 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=min(len(names) + 1, 4), frameon=False)
-    figure.savefig(path)
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
+    files.replace(path, image.getvalue())

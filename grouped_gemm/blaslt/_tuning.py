@@ -1,20 +1,24 @@
 """The file of tuned algorithms: their names, by GPU, by library version and by problem."""
 
+import contextlib
 import fcntl
 import functools
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grouped_gemm import _files as files
 from grouped_gemm.dispatch import alignment, vendor
 from grouped_gemm.dispatch.vendor import Matmul
 
 FORMAT_VERSION = 1
+MAX_BYTES = 64 * files.MIB
 Winners = dict[str, dict[str, dict[str, str]]]
 
 
@@ -53,6 +57,8 @@ def winner(matmul: Matmul) -> str | None:
 
 @functools.cache
 def winners_for(file: Path, gpu: str, library: str) -> dict[str, str]:
+    if file == _path(None) and not os.access(file, os.R_OK):  # a user may have no home
+        return {}
     return read(file).get(gpu, {}).get(library, {})
 
 
@@ -61,7 +67,7 @@ def read(file: Path) -> Winners:
         return ValueError(f"The tuning file {file} cannot be used: {why}. Mend or delete it.")
 
     try:
-        document = json.loads(file.read_bytes())
+        document = json.loads(files.read(file, MAX_BYTES))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
@@ -84,13 +90,27 @@ def store(file: Path, gpu: str, library: str, problem: str, algorithm: str) -> N
     """Adds one winner. Readers see the old file or the new, and writers take turns."""
     file = file.resolve()  # a link to it stays a link
     file.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{file}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(f"{file}.lock"):
         winners = read(file)
         winners.setdefault(gpu, {}).setdefault(library, {})[problem] = algorithm
-        with open(f"{file}.new", "w") as new:
-            json.dump({"version": FORMAT_VERSION, "winners": winners}, new, indent=1)
-            new.flush()
-            os.fsync(new.fileno())
-        os.replace(new.name, file)
+        document = {"version": FORMAT_VERSION, "winners": winners}
+        files.replace(file, json.dumps(document, indent=1).encode())
     winners_for.cache_clear()
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    """The lock's file is for every user of the folder. Only NFS needs it open for writing."""
+    try:
+        lock = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        with contextlib.suppress(PermissionError):
+            os.fchmod(lock, 0o666)
+    except PermissionError:
+        if not os.path.exists(name):
+            raise
+        lock = os.open(name, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)

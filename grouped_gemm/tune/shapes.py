@@ -1,6 +1,7 @@
 """The problems to tune, from flags or from a CSV file."""
 
 import csv
+import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from grouped_gemm import _files as files
 from grouped_gemm._checks import FLOATS, MAX_DIMENSION
 from grouped_gemm.bench.workloads import UsageError
 from grouped_gemm.blaslt import EPILOGUES
@@ -65,9 +67,9 @@ def parse(cells: Mapping[str, str], place: str) -> Shape:
 
 def read_csv(path: Path, defaults: Mapping[str, str]) -> list[Shape]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, skipinitialspace=True)
-            rows = {line: row for line, row in enumerate(reader, 1) if "".join(row).strip()}
+        text = files.read(path, files.MIB).decode("utf-8-sig")
+        reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
+        rows = {line: row for line, row in enumerate(reader, 1) if "".join(row).strip()}
     except (UnicodeDecodeError, csv.Error) as error:
         raise UsageError(f"{path} is not a CSV file in UTF-8: {error}") from None
     if len(rows) < 2:
