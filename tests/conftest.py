@@ -1,5 +1,4 @@
 import ctypes
-import re
 import subprocess
 
 import hypothesis
@@ -24,20 +23,6 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """Skips what a forced back end refuses because the library under it lacks the feature."""
-    try:
-        return (yield)
-    except ValueError as error:
-        if re.search(
-            "cannot run this: (torch's op|it takes bfloat16)|hipBLASLt (has no|does not)",
-            str(error),
-        ):
-            pytest.skip(str(error))
-        raise
 
 
 @pytest.fixture(autouse=True)

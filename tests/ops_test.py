@@ -173,6 +173,7 @@ def test_tiles_deep_enough_to_start_in_waves(target, mode, sizes, k, n):
 
 @each_backend
 def test_the_most_experts(target):
+    target.require("1,024 experts")
     sizes = torch.zeros(65_536, dtype=torch.int64)
     chosen = [0, 31, 32, 40_000, 65_535]
     sizes[chosen] = torch.tensor([3, 1, 200, 17, 5])
@@ -220,6 +221,7 @@ def test_weight_gradient_has_the_weights_layout(target, mode, order):
 @each_mode
 @pytest.mark.parametrize("n", [264, 13])
 def test_fp32_output_is_unrounded(target, mode, n):
+    target.require("fp32 output")
     sizes = [*SIZES, *range(5, 200, 16)]
     inputs = with_bias(target, mode, sizes, 136, n, unused=3)
     ours = product(target, mode, sizes, out_dtype=FP32)
@@ -237,6 +239,8 @@ def test_fp32_output_is_unrounded(target, mode, n):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("layout", ["contiguous", "padded", "odd", "offset", "transposed"])
 def test_edge_out(target, mode, accumulate, wide, layout):
+    if wide:
+        target.require("fp32 output")
     inputs = with_bias(target, mode, SIZES, 72, 37 if layout == "odd" else 40, unused=4)
     a, b, *bias = (x.double() for x in inputs)
     value = reference_gmm(a, b, SIZES, mode, *bias).contiguous()

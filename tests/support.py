@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 MODES = ["plain", "trans_b", "trans_a"]
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+# What the docs say that a back end lacks. Any other refusal fails its test.
+LACKS = {"grouped_mm": ("bias", "fp32 output", "1,024 experts")}
 
 
 class Target(NamedTuple):
@@ -26,16 +28,25 @@ class Target(NamedTuple):
 
     def biases(self, *shape):
         """One bias to pass along, or none where the back end has none."""
-        return [] if self.backend == "grouped_mm" else [self.randn(*shape)]
+        return [self.randn(*shape)] if self.has("bias") else []
+
+    def has(self, feature):
+        return feature not in LACKS.get(self.backend, ())
+
+    def require(self, feature):
+        if not self.has(feature):
+            pytest.skip(f"{self.backend} has no {feature}")
 
     def sizes(self, values, dtype=torch.int64):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
 
-def _runs_here(backend):
+def _runs_here(backend, dtype=BF16):
     """By the hardware alone, so that a kernel that is missing from the build fails its tests."""
     if torch.version.hip:
-        return backend in ("blaslt", "torch")
+        return backend == "torch" or (backend == "blaslt" and dtype != FP64)
+    if backend == "blaslt" and dtype == BF16:
+        return CAPABILITY >= (8, 0)
     majors = {"hopper": [9], "grouped_mm": [9, 10], "cutlass": range(8, 99)}
     if backend == "grouped_mm" and torch.__version__ < "2.9":
         return False
@@ -44,7 +55,7 @@ def _runs_here(backend):
 
 def _param(backend, device, dtype):
     marks = [pytest.mark.gpu] if device == "cuda" else []
-    if marks and CAPABILITY and not _runs_here(backend):
+    if marks and CAPABILITY and not _runs_here(backend, dtype):
         marks.append(pytest.mark.skip(reason=f"{backend} does not run on this GPU"))
     name = f"{backend}-{device}-{str(dtype).removeprefix('torch.')}"
     return pytest.param(Target(backend, device, dtype), marks=marks, id=name)
