@@ -99,6 +99,7 @@ def test_accelerate_loads_and_dispatches(tmp_path, device, last):
         str(tmp_path / "state.bin"),
         device_map={"0": first, "1": first if last == "same" else last},
         offload_folder=tmp_path / "offload",
+        offload_buffers=last == "disk" and accelerate.__version__.startswith("1.15."),
     )
     assert_same(loaded(x), model.to(device)(x))
 
