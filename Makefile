@@ -3,7 +3,7 @@ ENV := $(or $(VIRTUAL_ENV),$(if $(filter-out base,$(CONDA_DEFAULT_ENV)),$(CONDA_
 PYTHON := "$(ENV)/bin/python"
 CXX_FILES := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(filter csrc/%,$(CXX_FILES)) $(wildcard build_support/*.py third_party/*.txt) \
-	setup.py pyproject.toml
+	setup.py pyproject.toml grouped_gemm/runtime/constants.py
 # One stamp for each environment and set of build options.
 STAMP := build/installed-$(firstword $(shell \
 	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \

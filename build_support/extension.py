@@ -42,15 +42,16 @@ def _ninja_file(folder: recipes.Folder, recipe: recipes.Recipe, abi: str, module
     folder.link("python", Path(sys.executable).resolve())
     python = folder.link("python-include", Path(sysconfig.get_paths()["include"]))
     pybind11 = folder.wheel_headers("pybind11", "pybind11/include")
+    constants, summary = recipes.shared_constants()
     objects = {f"{name}.o": (name, flags) for name, flags in recipe.sources.items()}
     objects[f"bindings.{abi}.o"] = (
         "grouped_gemm/bindings.cpp",
-        f"-isystem {python} {pybind11} {recipe.defines}",
+        f"-isystem {python} {pybind11} {recipe.defines} '-DGG_CONSTANTS=\"{summary}\"'",
     )
     lines = [
         "root = ../..",  # relative, so that spaces in the checkout's path do no harm
         f"compiler = {shlex.quote(recipe.compiler)}",
-        f"common = {recipe.common}",
+        f"common = {recipe.common} {' '.join(constants)}",
         f"link_flags = {recipe.link_flags}",
         _RULES,
     ]

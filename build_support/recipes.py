@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 from importlib import metadata
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from build_support import architectures, toolchain
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
-_ROUTING = ["routing/sort.cu", "routing/move.cu"]
+_ROUTING = ["routing/sort.cu", "routing/move.cu", "routing/activate.cu"]
 
 
 class Recipe(NamedTuple):
@@ -67,23 +68,26 @@ def cuda(folder: Folder) -> Recipe:
     sources: dict[str, str] = {}
     if modern := [target.flag() for target in targets if target.sm >= 80]:
         defines += " -DGROUPED_GEMM_SM80 -DGROUPED_GEMM_ROUTING"
-        names = "quantized_bf16.cu quantized_fp16.cu "
-        names += "cutlass_bf16.cu cutlass_fp16.cu cutlass.cu grouped_mm.cu"
-        sources |= _sources(names, " ".join([device, *modern])) | _sources("persistent.cpp")
-        sources |= dict.fromkeys(_ROUTING, " ".join([device, *modern]))
+        kernels = _sources("quantized", "bf16.cu fp16.cu")
+        kernels |= _sources("cutlass", "bf16.cu fp16.cu product.cu")
+        kernels |= _sources("grouped_mm", "grouped_mm.cu")
+        sources |= dict.fromkeys([*kernels, *_ROUTING], " ".join([device, *modern]))
+        sources |= _sources("runtime", "persistent.cpp") | {"routing/launchers.cpp": ""}
+        for backend in ("quantized", "cutlass", "grouped_mm"):
+            sources |= _sources(backend, "launchers.cpp")
     if any(target.sm == 90 for target in targets):
         defines += " -DGROUPED_GEMM_HOPPER"
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
-        names = "hopper_bf16.cu hopper_fp16.cu hopper_quantized_bf16.cu hopper_quantized_fp16.cu"
-        names += " column_sums.cu"
-        sources = _sources(names, f"{device} {hopper} -Xptxas -v") | sources
-        sources |= _sources("tensor_map.cpp dense_mlp.cpp")
+        names = "bf16.cu fp16.cu quantized_bf16.cu quantized_fp16.cu column_sums.cu"
+        sources = _sources("hopper", names, f"{device} {hopper} -Xptxas -v") | sources
+        sources |= _sources("hopper", "tensor_map.cpp launchers.cpp")
     wheel = toolchain.cublas_wheel()
     sources |= _blaslt(folder.wheel_headers(wheel.name, wheel.include) if wheel else "")
     # Only for the compiler that the kernel is tuned with: another's small spill must not cost its
     # user the install. CUTLASS's own kernel needs all 255 registers, and is exempt too.
-    strict = tuple(name for name in sources if "/hopper_" in name and version[:2] == (13, 0))
+    strict = tuple(name for name in sources if re.search(r"hopper/.*16\.cu", name))
+    strict = strict if version[:2] == (13, 0) else ()
     return Recipe(str(nvcc), common, link_flags, defines, sources, strict)
 
 
@@ -107,17 +111,25 @@ def rocm(folder: Folder) -> Recipe:
             os.environ.get("HIPFLAGS", ""),
         ]
         sources |= dict.fromkeys(_ROUTING, " ".join(flags + [f"--offload-arch={n}" for n in names]))
+        sources["routing/launchers.cpp"] = ""
         compiler, defines = clang, _built_for(" ".join(names)) + " -DGROUPED_GEMM_ROUTING"
     return Recipe(compiler, common, "-ldl -lpthread", defines, sources)
 
 
+def shared_constants() -> tuple[list[str], str]:
+    """The flags that define what Python and C++ share, and their summary."""
+    constants = runpy.run_path(str(toolchain.ROOT / "grouped_gemm/runtime/constants.py"))
+    summary = constants["summary"]()
+    return [f"-DGG_{pair}" for pair in summary.split() if "INTERFACE" not in pair], summary
+
+
 def _blaslt(flags: str) -> dict[str, str]:
-    names = "blaslt_library.cpp blaslt_plan.cpp blaslt_matmul.cpp blaslt_loop.cpp"
-    return _sources(names, flags) | _sources("platform.cpp")
+    names = "library.cpp plan.cpp matmul.cpp loop.cpp launchers.cpp"
+    return _sources("blaslt", names, flags) | _sources("runtime", "platform.cpp program.cpp")
 
 
-def _sources(names: str, flags: str = "") -> dict[str, str]:
-    return {f"grouped_gemm/{name}": flags for name in names.split()}
+def _sources(folder: str, names: str, flags: str = "") -> dict[str, str]:
+    return {f"grouped_gemm/{folder}/{name}": flags for name in names.split()}
 
 
 def _built_for(names: str) -> str:

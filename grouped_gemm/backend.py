@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import functional
-from grouped_gemm.functional import _permute, _sinkhorn
 
 __all__ = ["gmm", "permute", "sinkhorn", "unpermute", "unpermute_bwd"]
 
@@ -31,7 +30,7 @@ def permute(
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Needs no workspace, and hands back the one that it was given."""
     with torch.no_grad():
-        return *_permute.permute(input, indices, num_out_tokens), workspace
+        return *functional.permute(input, indices, num_out_tokens), workspace
 
 
 def unpermute(
@@ -39,7 +38,7 @@ def unpermute(
 ) -> Tensor:
     """An empty 1-D `prob` stands for None."""
     with torch.no_grad():
-        return _permute.unpermute(input, row_id_map, _given(prob), num_topK, max_tokens)
+        return functional.unpermute(input, row_id_map, _given(prob), num_topK, max_tokens)
 
 
 def unpermute_bwd(
@@ -47,11 +46,11 @@ def unpermute_bwd(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of unpermute's `input` and `prob`, from that of its result."""
     with torch.no_grad():
-        return _permute.unpermute_gradients(input_bwd, input_fwd, row_id_map, _given(prob))
+        return functional.unpermute_gradients(input_bwd, input_fwd, row_id_map, _given(prob))
 
 
 def sinkhorn(cost: Tensor, tol: float = 1e-4) -> Tensor:
-    return _sinkhorn.sinkhorn(cost, tol)
+    return functional.sinkhorn(cost, tol)
 
 
 def _given(prob: Tensor | None) -> Tensor | None:

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from grouped_gemm import backend, functional
-from grouped_gemm.functional import _permute
-from grouped_gemm.functional._sinkhorn import sinkhorn
+from grouped_gemm.functional import sinkhorn
 
 __all__ = ["GroupedGemm", "backend", "gmm", "permute", "sinkhorn_kernel", "unpermute"]
 
@@ -25,12 +24,12 @@ def permute(
 
     max_token_num sized the older package's workspace, and has no effect.
     """
-    return _permute.permute(input_act, indices, num_out_tokens)
+    return functional.permute(input_act, indices, num_out_tokens)
 
 
 def unpermute(input_act: Tensor, row_id_map: Tensor, probs: Tensor | None = None) -> Tensor:
     """Sums each token's rows by probs [T, k]. Without probs, k is 1."""
-    return _permute.unpermute(input_act, row_id_map, probs, 1)
+    return functional.unpermute(input_act, row_id_map, probs, 1)
 
 
 def sinkhorn_kernel(cost: Tensor, tol: float = 1e-4) -> Tensor:

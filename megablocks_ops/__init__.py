@@ -6,8 +6,8 @@ Everything runs on the GPU, with no synchronisation, and on the CPU. Outputs are
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
-from grouped_gemm.functional._routing import sort_slots
+from grouped_gemm.autograd import sort_slots
+from grouped_gemm.runtime import checks as check
 
 __all__ = [
     "exclusive_cumsum",

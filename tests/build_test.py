@@ -83,7 +83,7 @@ def test_the_module_has_every_name_that_the_bindings_give_it():
     kernels = pytest.importorskip("_grouped_gemm_kernels")
     # The part before the first condition is in every build.
     source = (ROOT / "csrc/grouped_gemm/bindings.cpp").read_text().split("PYBIND11_MODULE")[1]
-    names = re.findall(r'"(\w+)"', source.partition("#if")[0])
+    names = re.findall(r'module\.\w+\("(\w+)"', source.partition("#if")[0])
     assert len(names) > 5
     assert [name for name in names if not hasattr(kernels, name)] == []
 

@@ -5,7 +5,10 @@ import hypothesis
 import pytest
 import torch
 
-from support import ROOT, poison_free_memory
+from build_support.recipes import shared_constants
+from grouped_gemm import plan
+from grouped_gemm.plan._runner import Runner
+from support import ROOT, poison_free_memory, set_rule
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -31,6 +34,7 @@ def clean_slate(request, monkeypatch, tmp_path):
     monkeypatch.delenv("GROUPED_GEMM_BACKEND", raising=False)
     monkeypatch.setenv("GROUPED_GEMM_TUNING_FILE", str(tmp_path / "tuning.json"))
     torch.manual_seed(0)
+    plan.clear()  # of plans that were made under another test's rules
     on_gpu = bool(request.node.get_closest_marker("gpu"))
     if on_gpu:
         poison_free_memory()
@@ -47,6 +51,7 @@ def host_code(tmp_path_factory):
     """The kernels' host-side logic, compiled from tests/host with no CUDA."""
     library = tmp_path_factory.mktemp("host") / "host.so"
     flags = ["-std=c++20", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread"]
+    flags += shared_constants()[0]
     sources = sorted((ROOT / "tests" / "host").glob("*.cpp"))
     subprocess.run(["c++", *flags, "-I", ROOT / "csrc", *sources, "-o", library], check=True)
     return ctypes.CDLL(str(library))
@@ -55,4 +60,17 @@ def host_code(tmp_path_factory):
 @pytest.fixture
 def large(monkeypatch):
     """Makes every dense product count as one for our kernel."""
-    monkeypatch.setattr("grouped_gemm.dispatch.dense.prefers_hopper", lambda *_: True)
+    set_rule(monkeypatch, "against_small_dense", lambda *_: None)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The names of the launches, and of the calls of torch's ops, that plans run."""
+    names, run = [], Runner.__call__
+
+    def recording(self, *arguments):
+        names.extend(step.name for step in self.plan.instructions())
+        return run(self, *arguments)
+
+    monkeypatch.setattr(Runner, "__call__", recording)
+    return names

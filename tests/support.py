@@ -10,6 +10,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from grouped_gemm import plan
+from grouped_gemm.autograd._op import encode
+from grouped_gemm.plan import _rules
+
 ROOT = Path(__file__).resolve().parent.parent
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 MODES = ["plain", "trans_b", "trans_a"]
@@ -125,7 +129,10 @@ def assert_accurate(actual, exact, torchs, what="result"):
     roundings = 0.5 if actual.element_size() == 2 else 8
     floor = roundings * torch.finfo(actual.dtype).eps * exact.abs().max().item()
     error, allowed = ((x.double() - exact).abs().max().item() for x in (actual, torchs))
-    assert error <= max(2 * allowed, floor), f"{what} is off by {error}; torch by {allowed}"
+    # The largest error hangs on one element's last rounding, so a better whole may have that too.
+    better = (actual.double() - exact).norm() < (torchs.double() - exact).norm()
+    limit = 2 * allowed + floor if better else max(2 * allowed, floor)
+    assert error <= limit, f"{what} is off by {error}; torch by {allowed}"
 
 
 def with_gradients(function, inputs, grad=None):
@@ -184,6 +191,20 @@ def capture(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         return graph, function()
+
+
+def set_rule(monkeypatch, name, value):
+    """Overrides one of the chooser's rules."""
+    monkeypatch.setattr(_rules, name, value)
+    plan.clear()
+
+
+def gather_everywhere(monkeypatch, in_load):
+    set_rule(monkeypatch, "against_gathering", lambda *_: None if in_load else "the test says so")
+
+
+def opcheck(op, tensors, rows=None, **options):
+    torch.library.opcheck(op.op, (*tensors, *encode(plan.Options(**options)), True, rows))
 
 
 def python(*arguments, **options):

@@ -1,43 +1,72 @@
-// The Python module. It never sees torch: a tensor arrives as (address, type, shape, strides).
-#include "grouped_gemm/blaslt.hpp"
+// The Python module. It never sees torch: tensors arrive as addresses, types, shapes and strides.
+#include "grouped_gemm/blaslt/blaslt.hpp"
 #include "grouped_gemm/casters.hpp"
-#include "grouped_gemm/cutlass.hpp"
-#include "grouped_gemm/dense_mlp.hpp"
-#include "grouped_gemm/grouped_mm.hpp"
-#include "grouped_gemm/hopper.hpp"
-#include "grouped_gemm/platform.hpp"
-#include "routing/routing.hpp"
+#include "grouped_gemm/runtime/arguments.hpp"
+#include "grouped_gemm/runtime/platform.hpp"
 
 namespace py = pybind11;
 
 namespace grouped_gemm {
 namespace {
 
-// Binds a function that works on a device, which Python has made torch's current one. Were this
-// named `bind`, a function of standard types would silently get std::bind.
-template <class Result, class Where, class... Rest>
-void expose(py::module_& module, const std::string& name,
-            Result (*function)(const Where&, Rest...)) {
-  module.def(name.c_str(), [function](const Where& where, Rest... rest) {
-    // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
-    const py::gil_scoped_release unlocked;
-    use_device(where.device);
-    return function(where, rest...);
+const Launchers& launchers() {
+  static const Launchers all = [] {
+    Launchers built = blaslt_launchers();
+#ifdef GROUPED_GEMM_SM80
+    built.merge(cutlass_launchers());
+    built.merge(grouped_mm_launchers());
+    built.merge(quantized_launchers());
+#endif
+#ifdef GROUPED_GEMM_HOPPER
+    built.merge(hopper_launchers());
+#endif
+#ifdef GROUPED_GEMM_ROUTING
+    built.merge(routing_launchers());
+#endif
+    return built;
+  }();
+  return all;
+}
+
+Program make_program(const std::vector<std::pair<std::string, Arguments>>& named,
+                     const std::vector<Temporary>& temporaries) {
+  std::vector<Launch> launches;
+  for (const auto& [name, arguments] : named) {
+    if (!launchers().count(name)) throw std::logic_error("the kernels do not have " + name);
+    launches.push_back({launchers().at(name), arguments});
+  }
+  return {launches, temporaries};
+}
+
+// Python has made the device torch's current one. A launch blocks when the GPU's queue is full, and
+// other threads should run meanwhile.
+template <class F>
+auto on_device(int device, uintptr_t stream, F f) {
+  const py::gil_scoped_release unlocked;
+  use_device(device);
+  return f(Queue{device, reinterpret_cast<void*>(stream)});
+}
+
+// Takes the scratch from `allocate`, a function of the bytes that returns a tensor.
+void run_program(const Program& program, int device, uintptr_t stream, int64_t tokens, int64_t rows,
+                 std::vector<uintptr_t> addresses, const py::handle& allocate) {
+  use_device(device);
+  const size_t bytes =
+      program.scratch_bytes({device, reinterpret_cast<void*>(stream)}, {tokens, rows});
+  const py::object scratch = bytes ? allocate(bytes) : py::object();
+  const uintptr_t address = bytes ? scratch.attr("data_ptr")().cast<uintptr_t>() : 0;
+  on_device(device, stream, [&](const Queue& queue) {
+    program.run(queue, {tokens, rows}, std::move(addresses), address, bytes);
   });
 }
 
-template <DType dtype>
-void bind_hopper(py::module_ module) {
-  expose(module, "gmm", hopper::Products<dtype>::gmm);
-  expose(module, "activate", hopper::Products<dtype>::activate);
-  expose(module, "differentiate", hopper::Products<dtype>::differentiate);
-  expose(module, "quantized", hopper::Quantized<dtype>::gmm);
+void matmul(int device, uintptr_t stream, const blaslt::Matmul& matmul, const Stack& workspace) {
+  on_device(device, stream, [&](const Queue& queue) { blaslt::matmul(queue, matmul, workspace); });
 }
 
-template <DType dtype>
-void bind_quantized(py::module_ module) {
-  expose(module, "gmm", sm80::Quantized<dtype>::gmm);
-  expose(module, "dequantize", sm80::Quantized<dtype>::dequantize);
+std::vector<std::string> algorithms(int device, uintptr_t stream, const blaslt::Matmul& matmul) {
+  return on_device(device, stream,
+                   [&](const Queue& queue) { return blaslt::algorithms(queue, matmul); });
 }
 
 }  // namespace
@@ -45,10 +74,19 @@ void bind_quantized(py::module_ module) {
 
 PYBIND11_MODULE(_grouped_gemm_kernels, module) {
   using namespace grouped_gemm;
+  module.attr("constants") = GG_CONSTANTS;
+  module.attr("architectures") = py::str(GROUPED_GEMM_ARCHITECTURES).attr("split")();
   module.def("set_torch_library", set_torch_library);
-  expose(module, "blaslt_gmm", blaslt::gmm);
-  expose(module, "blaslt_matmul", blaslt::matmul);
-  expose(module, "blaslt_algorithms", blaslt::algorithms);
+
+  py::list names;
+  for (const auto& [name, launcher] : launchers()) names.append(name);
+  module.attr("launchers") = names;
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init(&make_program))
+      .def("run", run_program);
+
+  module.def("blaslt_matmul", matmul);
+  module.def("blaslt_algorithms", algorithms);
   module.def("blaslt_library", blaslt::library);
   module.attr("blaslt_epilogues") = blaslt::epilogues();
   module.attr("blaslt_workspace_bytes") = blaslt::kWorkspaceBytes;
@@ -64,31 +102,5 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
     cudaDriverGetVersion(&version);
     return py::make_tuple(version / 1000, version / 10 % 100);
   });
-#endif
-  module.attr("architectures") = py::str(GROUPED_GEMM_ARCHITECTURES).attr("split")();
-
-#ifdef GROUPED_GEMM_SM80
-  expose(module, "cutlass_gmm", sm80::gmm);
-  module.def("cutlass_scratch_bytes", [](int experts, int columns, bool trans_a) {
-    return sm80::ProblemList(experts, columns, trans_a).bytes();
-  });
-  expose(module, "grouped_mm_find_ends", grouped_mm::find_ends);
-  expose(module, "grouped_mm_zero_gaps", grouped_mm::zero_gaps);
-  bind_quantized<DType::kBFloat16>(module.def_submodule("quantized_bf16"));
-  bind_quantized<DType::kFloat16>(module.def_submodule("quantized_fp16"));
-#endif
-#ifdef GROUPED_GEMM_HOPPER
-  bind_hopper<DType::kBFloat16>(module.def_submodule("hopper_bf16"));
-  bind_hopper<DType::kFloat16>(module.def_submodule("hopper_fp16"));
-  expose(module, "dense_mlp_forward", dense_mlp::forward);
-  expose(module, "dense_mlp_backward", dense_mlp::backward);
-  module.def("dense_mlp_scratch_bytes", dense_mlp::scratch_bytes);
-#endif
-#ifdef GROUPED_GEMM_ROUTING
-  expose(module, "sort_scratch_bytes", routing::sort_scratch_bytes);
-  expose(module, "sort", routing::sort);
-  expose(module, "gather", routing::gather);
-  expose(module, "combine", routing::combine);
-  expose(module, "dots", routing::dots);
 #endif
 }

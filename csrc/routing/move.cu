@@ -21,6 +21,7 @@ struct Operands {
   const int* rows;
   Sum* weights;
   int top_k;
+  bool by_row;
 
   GG_HOST_DEVICE int vectors() const { return tokens.columns / Count; }
   __device__ Sum weight(int64_t slot) const { return weights ? weights[slot] : 1; }
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, kInFlight > 4 ? 3 : 4) combine_rows(
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (rows[j] >= 0) weights[j] = on.weight(slot + j);
+        if (rows[j] >= 0) weights[j] = on.weight(on.by_row ? rows[j] : slot + j);
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
@@ -136,11 +137,15 @@ __global__ void __launch_bounds__(kThreads) dot_rows(const On on) {
 
 // Calls f with the operands, in 16-byte vectors if they allow it.
 template <class F>
-void with_operands(const Stack& tokens, const Stack& sorted, const Stack& rows,
-                   const Stack& weights, F f) {
+void with_operands(const Move& move, F f) {
+  const Stack &tokens = move.tokens, &sorted = move.sorted;
   auto call = [&](auto on) {
-    on = {tokens, sorted, static_cast<const int*>(rows.data),
-          static_cast<decltype(on.weights)>(weights.data), static_cast<int>(rows.columns)};
+    on = {tokens,
+          sorted,
+          static_cast<const int*>(move.rows.data),
+          static_cast<decltype(on.weights)>(move.weights.data),
+          static_cast<int>(move.rows.columns),
+          move.by_row};
     f(on);
   };
   auto with_element = [&](auto element) {
@@ -165,28 +170,25 @@ void with_operands(const Stack& tokens, const Stack& sorted, const Stack& rows,
 
 }  // namespace
 
-void gather(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
-            const Stack& weights) {
-  with_operands(tokens, sorted, rows, weights, [&](auto on) {
-    launch(gather_rows<decltype(on)>, tokens.rows * on.vectors(), queue, on);
+void gather(const Queue& queue, const Move& move) {
+  with_operands(move, [&](auto on) {
+    launch(gather_rows<decltype(on)>, on.tokens.rows * on.vectors(), queue, on);
   });
 }
 
-void combine(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
-             const Stack& weights) {
-  with_operands(tokens, sorted, rows, weights, [&](auto on) {
+void combine(const Queue& queue, const Move& move) {
+  with_operands(move, [&](auto on) {
     using On = decltype(on);
     const auto kernel = on.top_k <= 2   ? combine_rows<On, 2>
                         : on.top_k <= 4 ? combine_rows<On, 4>
                                         : combine_rows<On, 8>;
-    launch(kernel, tokens.rows * on.vectors(), queue, on);
+    launch(kernel, on.tokens.rows * on.vectors(), queue, on);
   });
 }
 
-void dots(const Queue& queue, const Stack& tokens, const Stack& sorted, const Stack& rows,
-          const Stack& weights) {
-  with_operands(tokens, sorted, rows, weights, [&](auto on) {
-    launch(dot_rows<decltype(on)>, tokens.rows * on.top_k * kTeam, queue, on);
+void dots(const Queue& queue, const Move& move) {
+  with_operands(move, [&](auto on) {
+    launch(dot_rows<decltype(on)>, on.tokens.rows * on.top_k * kTeam, queue, on);
   });
 }
 

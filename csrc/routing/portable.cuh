@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "grouped_gemm/platform.hpp"
-#include "grouped_gemm/problem.hpp"
+#include "grouped_gemm/runtime/platform.hpp"
+#include "grouped_gemm/runtime/problem.hpp"
 
 #ifdef __HIP_PLATFORM_AMD__
 #include <hip/hip_bfloat16.h>
@@ -43,6 +43,22 @@ __device__ T read_once(const T& from) {
 #ifndef __HIP_PLATFORM_AMD__
 __device__ inline uint4 read_once(const uint4& from) { return __ldcs(&from); }
 #endif
+
+// The sum over each aligned run of kTeam threads, all of which must call it.
+template <int kTeam>
+__device__ float team_sum(float value) {
+  static_assert(kTeam < 32);
+#pragma unroll
+  for (int distance = 1; distance < kTeam; distance *= 2) {
+#ifdef __HIP_PLATFORM_AMD__
+    value += __shfl_xor(value, distance);
+#else
+    const unsigned team = ((1u << kTeam) - 1) << (threadIdx.x % 32 / kTeam * kTeam);
+    value += __shfl_xor_sync(team, value, distance);
+#endif
+  }
+  return value;
+}
 
 inline constexpr int kThreads = 256;
 

@@ -24,6 +24,32 @@ __device__ unsigned key_of(int64_t id, int experts) {
   return id < 0 ? experts : id;
 }
 
+// Records where a slot has gone.
+struct Placer {
+  int* rows;
+  Stack weights, row_weights;
+
+  __device__ void operator()(int slot, int row, bool kept) const {
+    rows[slot] = kept ? row : -2 - row;
+    if (!weights.data) return;
+    if (row_weights.dtype == DType::kFloat64) {
+      static_cast<double*>(row_weights.data)[row] = kept ? weight<double>(slot) : 0;
+    } else {
+      static_cast<float*>(row_weights.data)[row] = kept ? weight<float>(slot) : 0;
+    }
+  }
+
+  template <class T>
+  __device__ T weight(int slot) const {
+    const void* data = weights.data;
+    if (weights.dtype == DType::kFloat32) return static_cast<const float*>(data)[slot];
+    if (weights.dtype == DType::kFloat64) return static_cast<const double*>(data)[slot];
+    return weights.dtype == DType::kFloat16
+               ? static_cast<float>(static_cast<const __half*>(data)[slot])
+               : static_cast<float>(static_cast<const BFloat16*>(data)[slot]);
+  }
+};
+
 __global__ void make_keys(GroupSizes ids, int count, int experts, unsigned* keys, int* slots) {
   for (int64_t slot = first_item(); slot < count; slot += item_stride()) {
     keys[slot] = key_of(ids[slot], experts);
@@ -43,13 +69,13 @@ __device__ int count_below(const unsigned* sorted, int count, unsigned key) {
 }
 
 __global__ void invert_and_count(const unsigned* keys, const int* slots, int count, int experts,
-                                 int* rows, int* sizes) {
+                                 const Placer place, int* sizes) {
   for (int64_t i = first_item(); i < count + experts; i += item_stride()) {
     if (i < experts) {
       sizes[i] = count_below(keys, count, i + 1) - count_below(keys, count, i);
     } else {
       const int row = i - experts;
-      rows[slots[row]] = keys[row] < static_cast<unsigned>(experts) ? row : -2 - row;
+      place(slots[row], row, keys[row] < static_cast<unsigned>(experts));
     }
   }
 }
@@ -57,7 +83,7 @@ __global__ void invert_and_count(const unsigned* keys, const int* slots, int cou
 // Few slots are sorted in one launch: a team of threads compares each item with all of them.
 constexpr int kFewBits = 11, kFewSlots = 1 << kFewBits, kTeam = 8;
 
-__global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int* rows,
+__global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, const Placer place,
                          int* sizes) {
   __shared__ uint4 vectors[kFewSlots / 4];
   __shared__ int counts[kThreads];
@@ -87,7 +113,7 @@ __global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, int
     sizes[expert] = found;
   } else {
     slots[found] = slot;
-    rows[slot] = span >> kFewBits < static_cast<unsigned>(experts) ? found : -2 - found;
+    place(slot, found, span >> kFewBits < static_cast<unsigned>(experts));
   }
 }
 
@@ -113,14 +139,15 @@ size_t sort_scratch_bytes(const Queue& queue, int slots, int experts) {
   return kArrays * array_bytes(slots) + bytes;
 }
 
-void sort(const Queue& queue, const Stack& ids, const Stack& slots, const Stack& rows,
-          const Stack& sizes, const Stack& scratch) {
-  const int count = ids.columns, experts = sizes.columns;
+void sort(const Queue& queue, const Sort& sort, const Stack& scratch) {
+  const auto& [ids, weights, slots, rows, sizes, row_weights] = sort;
+  const int count = slots.columns, experts = sizes.columns;
   const GroupSizes values{ids.data, ids.dtype == DType::kInt64};
   auto ints = [](const Stack& x) { return static_cast<int*>(x.data); };
+  const Placer place{ints(rows), weights, row_weights};
   if (count <= kFewSlots) {
     return launch(sort_few, kTeam * (count + experts), queue, values, count, experts, ints(slots),
-                  ints(rows), ints(sizes));
+                  place, ints(sizes));
   }
   auto array = [&](int i) {
     return scratch.at(0, 0, i * array_bytes(count) / size_of(scratch.dtype));
@@ -133,8 +160,8 @@ void sort(const Queue& queue, const Stack& ids, const Stack& slots, const Stack&
   launch(make_keys, count, queue, values, count, experts, keys, unsorted_slots);
   sort_pairs(queue, array(kArrays), bytes, keys, sorted_keys, unsorted_slots, ints(slots), count,
              experts);
-  launch(invert_and_count, count + experts, queue, sorted_keys, ints(slots), count, experts,
-         ints(rows), ints(sizes));
+  launch(invert_and_count, count + experts, queue, sorted_keys, ints(slots), count, experts, place,
+         ints(sizes));
 }
 
 }  // namespace grouped_gemm::routing

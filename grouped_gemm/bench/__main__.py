@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import grouped_gemm
-from grouped_gemm import _files as files
 from grouped_gemm.bench import layer_suite, options, report, timing
 from grouped_gemm.bench.suite import Result, Settings, Suite
 from grouped_gemm.bench.workloads import UsageError, Workload
+from grouped_gemm.runtime import files
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import moe
+from grouped_gemm.autograd import combine, gather, sort_slots
 from grouped_gemm.bench import layer
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import graphed, race
 from grouped_gemm.bench.workloads import Workload
-from grouped_gemm.dispatch import routing
 
 DECODE_TOKENS = (1, 16, 128)
 ROUTINGS = 16  # taken in turn, so that weights come from memory and not from L2
@@ -64,15 +64,15 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
 
 def _routing(workload: Workload, settings: Settings) -> Iterator[Result]:
     ids, weights = (t.to(settings.device) for t in workload.routing())
-    slots, rows, _ = routing.sort(ids, workload.experts, None)
+    slots, rows, _ = sort_slots(ids, workload.experts, None)
     x, y = (settings.randn(count, workload.hidden) for count in (workload.tokens, workload.rows))
     cases = {
         "gather": (
-            lambda: routing.gather(x, rows, None, workload.rows, True, None),
+            lambda: gather(x, rows, None, workload.rows, True, None),
             x[slots // workload.top_k],
         ),
         "combine": (
-            lambda: routing.combine(y, rows, weights, None),
+            lambda: combine(y, rows, weights, True, None),
             (y[rows] * weights.unsqueeze(-1)).sum(1),
         ),
     }

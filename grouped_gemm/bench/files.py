@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from grouped_gemm import _files as files
-from grouped_gemm._checks import MAX_EXPERTS
 from grouped_gemm.bench.workloads import UsageError
+from grouped_gemm.runtime import files
+from grouped_gemm.runtime.checks import MAX_EXPERTS
 
 MAX_BYTES = 16 * files.MIB
 

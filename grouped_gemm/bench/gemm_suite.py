@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import gmm
+from grouped_gemm.backends import BACKENDS
 from grouped_gemm.bench import quack_peer
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import Workload
-from grouped_gemm.dispatch import BACKENDS
 
 PASSES = ("forward", "input grad", "weight grad")
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import mlp, moe
+from grouped_gemm.backends import BACKENDS
 from grouped_gemm.bench import gemm_suite, layer
 from grouped_gemm.bench.suite import BASELINE, MIB, Result, Settings, Suite, admit, peak_mib, verify
-from grouped_gemm.bench.timing import race
+from grouped_gemm.bench.timing import graphed, race
 from grouped_gemm.bench.workloads import Workload
 
 SORTED, COMPOSED, TRANSFORMERS = "mlp, sorted rows", "composed", "transformers"
@@ -75,7 +76,19 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
         for product in products:
             product.dense()
 
-    seconds = race({**steps, BASELINE: dense}, settings.method, settings.device)
+    def bare(backend: str) -> None:
+        for product in products:
+            product.ours(backend)
+
+    contenders: dict[str, Callable[[], object]] = {}
+    for name, backend in settings.ours().items():
+        contenders[name] = step = steps.pop(name)
+        waits = backend is not None and BACKENDS[backend].READS_SIZES_ON_HOST
+        if settings.device.type == "cuda" and not waits:
+            contenders[f"{name} graph"] = graphed([step])
+        if backend is not None:
+            contenders[f"{backend} products"] = partial(bare, backend)
+    seconds = race({**contenders, **steps, BASELINE: dense}, settings.method, settings.device)
     seconds[BASELINE] *= products[0].real_share
     flops = sum(product.flops for product in products)
     yield Result(workload.name, "layer", flops, seconds, absent, details)

@@ -1,4 +1,4 @@
-"""The model suite: a whole transformers model, forward and backward, against its `grouped_mm`."""
+"""The suites of a whole transformers model, against its `grouped_mm`: training, and `generate`."""
 
 import importlib
 from collections.abc import Iterator
@@ -14,15 +14,18 @@ from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import WORKLOADS, UsageError, Workload
 
 LAYERS, VOCABULARY, CONTEXT = 4, 4096, 2048
+BATCHES, PROMPT, NEW_TOKENS = (1, 16), 16, 32
 _THEIRS = "grouped_mm"
 
 
 def _make_model(workload: Workload, settings: Settings) -> Any:
     """Qwen3-MoE with the workload's experts, and the attention of Qwen3-30B-A3B at its width."""
+    if settings.backends != (AUTO,):
+        raise UsageError("this suite takes no --backend; set GROUPED_GEMM_BACKEND")
     try:
         importlib.import_module("grouped_gemm.integrations.transformers")
     except ImportError as error:
-        raise UsageError(f"the model suite needs transformers 5.17 or newer: {error}") from error
+        raise UsageError(f"this suite needs transformers 5.17 or newer: {error}") from error
     from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
     kv_heads = max(workload.hidden // 512, 1)
@@ -44,8 +47,6 @@ def _make_model(workload: Workload, settings: Settings) -> Any:
 
 
 def run(workload: Workload, settings: Settings) -> Iterator[Result]:
-    if settings.backends != (AUTO,):
-        raise UsageError("the model suite takes no --backend; set GROUPED_GEMM_BACKEND")
     model = _make_model(workload, settings)
     sequences = -(-workload.tokens // CONTEXT)
     shape = sequences, workload.tokens // sequences
@@ -68,6 +69,34 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
     yield Result(workload.name, "model", flops, seconds, details=details)
 
 
+def _generate(workload: Workload, settings: Settings) -> Iterator[Result]:
+    model = _make_model(workload, settings).eval()
+
+    def logits(implementation: str, prompt: Tensor) -> tuple[Tensor]:
+        model.config._experts_implementation = implementation
+        return (model(prompt).logits.detach(),)
+
+    def generate(implementation: str, prompt: Tensor) -> Tensor:
+        model.config._experts_implementation = implementation
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        mask = torch.ones_like(prompt)
+        return model.generate(prompt, attention_mask=mask, use_cache=True, **lengths)
+
+    for batch in BATCHES:
+        prompt = torch.randint(VOCABULARY, (batch, PROMPT), device=settings.device)
+        with _routing_held(model):
+            _verify(logits("grouped_gemm", prompt), logits(_THEIRS, prompt))
+        names = {OURS: "grouped_gemm", BASELINE: _THEIRS}
+        calls = {name: partial(generate, each, prompt) for name, each in names.items()}
+        seconds = race(calls, settings.method, settings.device)
+        rates = {name: batch * NEW_TOKENS / time for name, time in seconds.items()}
+        slots = LAYERS * batch * (PROMPT + NEW_TOKENS - 1) * workload.top_k
+        flops = 6 * slots * workload.hidden * workload.intermediate
+        yield Result(
+            workload.name, f"batch {batch}", flops, seconds, {}, {"Tokens a second": rates}
+        )
+
+
 def _routing_held(model: Any) -> ExitStack:
     """Repeats each router's first choice of experts, which a rounding could otherwise change."""
     first: dict[Any, Tensor] = {}
@@ -87,7 +116,8 @@ def _verify(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
     for actual, expected in zip(ours, theirs, strict=True):
         error, size = (actual - expected).norm().item(), expected.norm().item()
         if not error <= size / 16:
-            raise RuntimeError(f"a gradient of norm {size:.3g} is off by {error:.3g}")
+            raise RuntimeError(f"a result of norm {size:.3g} is off by {error:.3g}")
 
 
 SUITE = Suite("model", _THEIRS, "expert TFLOP/s", 1, run, (WORKLOADS["qwen3-30b-a3b"],))
+GENERATE = SUITE._replace(name="generate", cases=len(BATCHES), run=_generate)

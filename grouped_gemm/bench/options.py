@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grouped_gemm._checks import MAX_DIMENSION, MAX_EXPERTS
+from grouped_gemm.backends import BACKENDS
 from grouped_gemm.bench import (
     bandwidth_suites,
     dense_suites,
@@ -27,7 +27,7 @@ from grouped_gemm.bench.workloads import (
     UsageError,
     Workload,
 )
-from grouped_gemm.dispatch import BACKENDS
+from grouped_gemm.runtime.checks import MAX_DIMENSION, MAX_EXPERTS
 
 SUITES = {
     suite.name: suite
@@ -35,6 +35,7 @@ SUITES = {
         gemm_suite.SUITE,
         layer_suite.SUITE,
         model_suite.SUITE,
+        model_suite.GENERATE,
         host_suite.SUITE,
         bandwidth_suites.DECODE,
         bandwidth_suites.ROUTING,
@@ -121,7 +122,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if sizes and args.suite in ("decode", "model", "quantized-decode"):
+    if sizes and args.suite in ("decode", "model", "generate", "quantized-decode"):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

@@ -12,9 +12,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from grouped_gemm import _files as files
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Suite
 from grouped_gemm.bench.workloads import Workload
+from grouped_gemm.runtime import files
 
 FORMAT_VERSION = 1
 MEAN = "mean"
@@ -91,7 +91,8 @@ def detail_tables(results: list[Result]) -> Iterator[Table]:
             for result in results:
                 figures = result.details[title]
                 cells = [f"{figures[name]:.0f}" if name in figures else "n/a" for name in first]
-                shown.add_row(Text(result.workload), *cells)
+                several = len(by_workload(results)) < len(results)
+                shown.add_row(Text(result.workload + f", {result.case}" * several), *cells)
             yield shown
             continue
         for result in results:

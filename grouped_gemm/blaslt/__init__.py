@@ -1,6 +1,17 @@
 """The vendor library's matmul itself: its epilogues, its scaled products and its algorithms."""
 
-from grouped_gemm.blaslt._epilogues import EPILOGUES, unpack_relu_mask
-from grouped_gemm.blaslt._matmul import algorithms, matmul
+from grouped_gemm.blaslt._call import FP8, Call, checked
+from grouped_gemm.blaslt._matmul import algorithms, library_matmul, matmul, run
+from grouped_gemm.blaslt.epilogues import EPILOGUES, unpack_relu_mask
 
-__all__ = ["EPILOGUES", "algorithms", "matmul", "unpack_relu_mask"]
+__all__ = [
+    "EPILOGUES",
+    "FP8",
+    "Call",
+    "algorithms",
+    "checked",
+    "library_matmul",
+    "matmul",
+    "run",
+    "unpack_relu_mask",
+]

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
-from grouped_gemm.blaslt import _epilogues as epilogues
-from grouped_gemm.blaslt._epilogues import DEFAULT
+from grouped_gemm.blaslt import epilogues
+from grouped_gemm.blaslt.epilogues import DEFAULT
+from grouped_gemm.runtime import checks as check
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)

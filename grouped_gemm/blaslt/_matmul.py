@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouped_gemm._library import define
-from grouped_gemm.blaslt import _epilogues as epilogues
+from grouped_gemm import runtime
+from grouped_gemm.autograd import define, needs_dispatcher
+from grouped_gemm.backends import blaslt, tuning, vendor
 from grouped_gemm.blaslt import _operands as operands
 from grouped_gemm.blaslt import _scaled as scaled
-from grouped_gemm.blaslt import _tuning as tuning
+from grouped_gemm.blaslt import epilogues
 from grouped_gemm.blaslt._call import SCHEMA, Call, checked
-from grouped_gemm.dispatch import blaslt, vendor
 
 
 def matmul(
@@ -68,7 +68,7 @@ def matmul(
         batch_sizes=batch_sizes,
         algorithm=algorithm,
     )
-    out, *more = op(*call)
+    out, *more = run(call)
     return (
         (out, dict(zip(epilogues.find(call.epilogue).returns, more, strict=True))) if more else out
     )
@@ -91,9 +91,9 @@ def library_matmul(call: Call) -> vendor.Matmul:
     return operands.arrange(scaled.for_library(call) if call.a.element_size() == 1 else call)[0]
 
 
-def run_tuned(product: vendor.Matmul) -> None:
-    """For callers whose tensors already suit the library."""
-    vendor.run(product, tuning.winner(product))
+def run(call: Call) -> list[Tensor]:
+    tensors = [x for x in call if isinstance(x, Tensor)]
+    return op(*call) if needs_dispatcher(tensors) else _run(*call)
 
 
 def _run(*arguments: Any) -> list[Tensor]:
@@ -122,7 +122,7 @@ def _is_empty(call: Call) -> bool:
 
 
 def _require_library(call: Call) -> None:
-    if reason := blaslt.unavailability(call.a.device):
+    if reason := blaslt.unavailability(runtime.machine(call.a.device)):
         raise ValueError(f"blaslt.matmul cannot run: {reason}")
     if call.epilogue not in vendor.epilogues():
         raise ValueError(f"epilogue is {call.epilogue}, which {vendor.NAME} does not have")

@@ -5,29 +5,29 @@ import math
 import torch
 from torch import Tensor
 
-from grouped_gemm.blaslt import _epilogues as epilogues
+from grouped_gemm.backends.vendor import Finish, Matmul
+from grouped_gemm.blaslt import epilogues
 from grouped_gemm.blaslt._call import Call
-from grouped_gemm.dispatch import alignment
-from grouped_gemm.dispatch.vendor import Finish, Matmul
+from grouped_gemm.runtime import layout
 
 
 def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     """The library's matmul for a call that is not empty, and the outputs that it will fill."""
     a, b, batch = call.a, call.b, call.batch()
     if a.shape[-1] < 2:  # the library takes no empty matrix, and its derivatives no K = 1
-        a, b = alignment.padded(a, 2), alignment.padded(b, 0, 2)
+        a, b = layout.padded(a, 2), layout.padded(b, 0, 2)
 
     def stack(x: Tensor, transposed: bool = False) -> Tensor:
         if math.prod(x.shape[:-2]) > 1:
             x = x.expand(*batch, -1, -1)
         x = x.reshape(-1, *x.shape[-2:]) if batch else x
-        x = alignment.aligned(x.mT, True).mT if transposed else alignment.aligned(x, True)
+        x = layout.aligned(x.mT, True).mT if transposed else layout.aligned(x, True)
         return x.expand(math.prod(batch), -1, -1) if batch else x
 
     # It sums an operand for a bias gradient only if K is that operand's outer dimension.
-    a = stack(a, call.epilogue == "BGRADA" or alignment.is_transposed(a))
-    b = stack(b, call.epilogue != "BGRADB" and alignment.is_transposed(b))
-    outputs = [alignment.empty(a, shape, dtype) for shape, dtype in call.outputs()]
+    a = stack(a, call.epilogue == "BGRADA" or layout.is_transposed(a.stride()))
+    b = stack(b, call.epilogue != "BGRADB" and layout.is_transposed(b.stride()))
+    outputs = [layout.empty(a, shape, dtype) for shape, dtype in call.outputs()]
     out, c, bias, aux = outputs[0], call.c, call.bias, call.aux
     for name, output in zip(epilogues.find(call.epilogue).returns, outputs[1:], strict=True):
         aux, bias = (output, bias) if epilogues.is_matrix(name) else (aux, output)

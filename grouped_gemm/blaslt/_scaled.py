@@ -4,14 +4,16 @@ The library does all of it for most FP8 products. Otherwise it gives the bare su
 ours finishes them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from grouped_gemm import dispatch
+from grouped_gemm.backends import launch_now
+from grouped_gemm.backends.sizes import sizes_to_host
 from grouped_gemm.blaslt._call import Call
-from grouped_gemm.blaslt._epilogues import DEFAULT
-from grouped_gemm.dispatch import Problem, alignment, blaslt
-from grouped_gemm.dispatch.vendor import Finish
+from grouped_gemm.blaslt.epilogues import DEFAULT
+from grouped_gemm.runtime import layout
 
 _UNIT = 16  # of K and N
 
@@ -20,8 +22,8 @@ def for_library(call: Call) -> Call:
     """The library's part, with K contiguous in both operands, and with K and N padded."""
     k, n = call.b.shape[-2:]
     more_k, more_n = -k % _UNIT if k else _UNIT, 0 if call.extras() else -n % _UNIT
-    a = alignment.aligned(alignment.padded(call.a, more_k), True)
-    b = alignment.aligned(alignment.padded(call.b.mT, more_k, more_n), True).mT
+    a = layout.aligned(layout.padded(call.a, more_k), True)
+    b = layout.aligned(layout.padded(call.b.mT, more_k, more_n), True).mT
     bare = call._replace(a=a, b=b, bias=None, scale_a=None, scale_b=None, scale_out=None)
     if not _library_finishes(call):
         sums = torch.int32 if a.dtype == torch.int8 else torch.float32
@@ -33,10 +35,10 @@ def for_library(call: Call) -> Call:
         bias = None if bias is None else (bias * _column(scale_out).squeeze(0)).to(bias.dtype)
         scale_a, scale_out = _times(scale_a, scale_out), None
     scale_a, scale_b, scale_out = (
-        None if x is None else alignment.aligned(_column(x))
+        None if x is None else layout.aligned(_column(x))
         for x in (scale_a, call.scale_b, scale_out)
     )
-    bias = None if bias is None else alignment.padded(bias, more_n)
+    bias = None if bias is None else layout.padded(bias, more_n)
     return bare._replace(bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out)
 
 
@@ -44,20 +46,19 @@ def run_experts(call: Call) -> Tensor:
     """for_library's call, with its sizes on the host."""
     assert call.sizes is not None
     experts, _, n = call.b.shape
-    bias, *scales = (
-        None if x is None else alignment.aligned(x).expand(experts, -1)
-        for x in (call.bias, call.scale_a, call.scale_b, call.scale_out)
-    )
+    named: Any = {name: getattr(call, name) for name in ("a", "b", "sizes", "epilogue")}
+    for name in ("bias", "scale_a", "scale_b", "scale_out"):
+        x = getattr(call, name)
+        named[name] = None if x is None else layout.aligned(x).expand(experts, -1)
     out = call.a.new_empty(len(call.a), n, dtype=call.out_dtype)
-    problem = Problem(call.a, call.b, call.sizes.contiguous(), bias, out, False, False)
-    blaslt.launch(problem, Finish(call.epilogue, 1, 1, *scales))
+    launch_now("blaslt.product", out.device, **named, out=out)
     return out
 
 
 def on_host(call: Call) -> Call:
     if call.sizes is None:
         return call
-    return call._replace(sizes=dispatch.sizes.prepare(call.sizes, call.a, "blaslt"))
+    return call._replace(sizes=sizes_to_host(call.sizes, len(call.a), call.a.device, "blaslt"))
 
 
 def finish(call: Call, sums: Tensor) -> Tensor:

@@ -7,14 +7,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from grouped_gemm import _checks as check
 from grouped_gemm import nn
-from grouped_gemm.dispatch.routing import weight_dtype
+from grouped_gemm.autograd import combine, gather, sort_slots
 from grouped_gemm.distributed._exchange import Exchange, Route
 from grouped_gemm.functional import mlp
-from grouped_gemm.functional._routing import combine, gather, sort_slots
-from grouped_gemm.nn._parameters import reset_linear
 from grouped_gemm.quant import QuantizedWeight
+from grouped_gemm.runtime import checks as check
 
 
 def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
@@ -54,10 +52,11 @@ class ShardedExperts(nn.Experts):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         ranks, backend = self.mesh.size(), self.backend
         each = self.num_experts // ranks
+        (x,) = check.autocast(x)
         dtype = check.operands(x, {"x": x})
-        tokens = x.to(dtype).unsqueeze(0).flatten(0, -2)
+        tokens = x.unsqueeze(0).flatten(0, -2)
         ids = expert_ids.unsqueeze(0).flatten(0, -2).long()
-        weights = expert_weights.reshape(ids.shape).to(weight_dtype(dtype))
+        weights = expert_weights.reshape(ids.shape).to(check.weight_dtype(dtype))
         in_range = ((ids >= -1) & (ids <= self.num_experts)).all()
         torch._assert_async(in_range, "expert_ids has an id out of range")
 
@@ -79,7 +78,7 @@ class ShardedExperts(nn.Experts):
         ids = torch.where((ids >= 0) & (ids < each), ids, -1)
         y = self._run_local(tokens, ids, weights, local_slots)
         (y,) = Exchange.apply(route.back(), y)
-        return combine(y, rows, None, count, True, backend).view(x.shape)
+        return combine(y, rows, None, True, backend).view(x.shape)
 
     def _run_local(self, x: Tensor, ids: Tensor, weights: Tensor, count: int) -> Tensor:
         """Like moe, but with rows only for the `count` slots that are ours, which are few."""
@@ -99,11 +98,11 @@ class ShardedExperts(nn.Experts):
             row_weights=gather(weights.reshape(-1, 1), rows.reshape(-1, 1), None, *move)[:, 0],
             backend=self.backend,
         )
-        return combine(y, rows, None, *move)
+        return combine(y, rows, None, True, self.backend)
 
     def reset_parameters(self) -> None:
         for name in (self._up_name, "down_proj"):
-            reset_linear(*super()._projection(name))
+            nn.reset_linear(*super()._projection(name))
 
     def _projection(self, name: str) -> tuple[Tensor, Tensor | None]:
         def local(shard: Any) -> Tensor:

@@ -1,9 +1,29 @@
-"""The ops: checks, custom ops, fake tensors and autograd."""
+"""The public functions: each one's signature and checks, and its call of an op."""
 
-from grouped_gemm.functional._activation import Activation
+from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
 from grouped_gemm.functional._mlp import mlp
 from grouped_gemm.functional._moe import moe
+from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
+from grouped_gemm.functional._router import SCORES, Aux, Routing, auxiliary, route
+from grouped_gemm.functional._sinkhorn import sinkhorn
 
-__all__ = ["Activation", "gmm", "linear", "mlp", "moe"]
+__all__ = [
+    "SCORES",
+    "Activation",
+    "ActivationLike",
+    "Aux",
+    "Routing",
+    "auxiliary",
+    "gmm",
+    "linear",
+    "mlp",
+    "moe",
+    "permute",
+    "resolve",
+    "route",
+    "sinkhorn",
+    "unpermute",
+    "unpermute_gradients",
+]

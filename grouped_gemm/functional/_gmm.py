@@ -1,16 +1,18 @@
 """gmm: one grouped product."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
-from grouped_gemm import dispatch
+from grouped_gemm.autograd import product, product_into
+from grouped_gemm.backends.sizes import zero_unused
 from grouped_gemm.functional import _activation as activations
-from grouped_gemm.functional import _shortcut
-from grouped_gemm.functional._activated import activated_product
 from grouped_gemm.functional._activation import Activation, ActivationLike
-from grouped_gemm.functional._product import product, product_into
-from grouped_gemm.functional._quantized import Weight, quantized_product
+from grouped_gemm.plan import Options, forced_backend
+from grouped_gemm.quant import Weight, as_arguments
+from grouped_gemm.runtime import checks as check
 
 
 def gmm(
@@ -45,55 +47,60 @@ def gmm(
         accumulate: adds the result to `out`.
         backend: forces a back end, for the backward pass too.
     """
-    plain = bias is None and activation is None and out_dtype is None and out is None
-    if plain and backend is None and not accumulate:
-        result = _shortcut.product(a, b, batch_sizes, trans_a, trans_b)
-        if result is not None:
-            return result
-
-    dtype = check.operands(a, {"a": a, "b": b, "bias": bias}, autocast=out is None)
-    if not isinstance(b, Tensor) and not trans_b:
-        raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
-    shape = _result_shape(a, b, batch_sizes, trans_a, trans_b, bias)
-    allowed = check.result_types(dtype)
-    result_dtype = check.out_dtype(out_dtype, allowed)
+    if out is None:
+        a, b, bias = check.autocast(a, b, bias)
+    elif isinstance(out, Tensor) and out.layout == torch.strided:
+        _check_distinct(out)
     function = None if activation is None else activations.resolve(activation)
-    if function is not None and trans_a:
-        raise ValueError("activation is given with trans_a; expected None")
-    width = activations.width("b", function, shape[-1][1])
-    if backend is not None:
-        dispatch.forced(backend)
-    if trans_b and isinstance(b, Tensor):
-        b = b.transpose(1, 2)
+    named = function if isinstance(function, Activation) else None
+    (values, *parts), packing = as_arguments(b)
+    flags = bool(trans_a), bool(trans_b), bool(accumulate)
+    options = Options(named, backend, packing, None, *flags, out_dtype)
+    checks = partial(_check, a, b, batch_sizes, bias, function, out, options)
+    tensors = a, values, bias, batch_sizes, *parts
+    if function is None or named is not None:
+        if out is None:
+            return product((*tensors, None), options, checks)[0]
+        product_into((*tensors, out), options, checks)
+        return out
 
+    checks()
+    dtype = out_dtype if out is None else out.dtype
+    pre = product(
+        (*tensors, None), Options(None, backend, packing, None, False, flags[1], False, dtype)
+    )[0]
+    result = zero_unused(function(pre).to(pre.dtype), batch_sizes)
+    if out is None:
+        return result
+    check.shape("out", out, [("M", a.shape[0]), ("N", result.shape[-1])])
+    return out.add_(result) if accumulate else out.copy_(result)
+
+
+def _check(
+    a: Tensor,
+    b: Weight,
+    batch_sizes: Tensor,
+    bias: Tensor | None,
+    activation: Any,
+    out: Tensor | None,
+    options: Options,
+) -> None:
+    allowed = check.result_types(check.operands(a, {"a": a, "b": b, "bias": bias}))
+    if not isinstance(b, Tensor) and not options.trans_b:
+        raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
+    shape = _result_shape(a, b, batch_sizes, options.trans_a, options.trans_b, bias)
+    check.out_dtype(options.dtype, allowed)
+    if activation is not None and options.trans_a:
+        raise ValueError("activation is given with trans_a; expected None")
+    width = activations.width("b", activation, shape[-1][1])
+    forced_backend(options.backend)
     if out is not None:
-        check.tensor("out", out, allowed if out_dtype is None else (out_dtype,))
+        check.tensor("out", out, allowed if options.dtype is None else (options.dtype,))
         check.device("out", out, a.device)
         check.shape("out", out, [*shape[:-1], ("N", width)])
         check.detached({"a": a, "b": b, "bias": bias, "out": out}, "out=")
-        _check_distinct(out)
-        if function is None and isinstance(b, Tensor):
-            product_into(a, b, batch_sizes, bias, bool(trans_a), backend, out, bool(accumulate))
-            return out
-        result_dtype = out.dtype
-    elif accumulate:
+    elif options.accumulate:
         raise ValueError("accumulate is True, but out is None; expected a tensor to add to")
-
-    a, b, bias = check.cast(dtype, a, b, bias)
-    named = function if isinstance(function, Activation) and result_dtype == dtype else None
-    if not isinstance(b, Tensor):
-        result = quantized_product(a, b, batch_sizes, bias, named, backend, result_dtype)
-    elif named is None:
-        result = product(a, b, batch_sizes, bias, bool(trans_a), backend, result_dtype, None)
-    else:
-        options = backend, False, *activations.fields(named)
-        result = activated_product(a, b, batch_sizes, bias, *options)[0]
-    if function is not None and named is None:
-        result = dispatch.sizes.zero_unused(function(result).to(result_dtype), batch_sizes)
-    if out is None:
-        return result
-    check.shape("out", out, [shape[0], ("N", result.shape[-1])])
-    return out.add_(result) if accumulate else out.copy_(result)
 
 
 def _result_shape(

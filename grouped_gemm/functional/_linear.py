@@ -1,20 +1,19 @@
 """linear: the product of one group."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm import _checks as check
-from grouped_gemm import dispatch
-from grouped_gemm.dispatch.dense import one_group
+from grouped_gemm.autograd import product
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
-from grouped_gemm.functional._dense import activated_linear
-from grouped_gemm.functional._gmm import gmm
-from grouped_gemm.functional._quantized import Weight, quantized_product
+from grouped_gemm.plan import Options, forced_backend
+from grouped_gemm.quant import Weight, as_arguments
+from grouped_gemm.runtime import checks as check
 
 
 def linear(
@@ -38,57 +37,59 @@ def linear(
         multiply_residual: multiplies by the residual in place of adding it.
         final_relu: applies a ReLU after all else.
     """
-    dtype = check.operands(x, {"x": x, "weight": weight, "bias": bias, "residual": residual})
-    if backend is not None:
-        dispatch.forced(backend)
-    if x.dim() == 0:
-        raise ValueError("x has shape []; expected [..., K]")
-    check.shape("weight", weight, [("N", None), ("K", x.shape[-1])])
-    leading, n = [("rows", size) for size in x.shape[:-1]], weight.shape[0]
+    x, weight, bias, residual = check.autocast(x, weight, bias, residual)
     function = None if activation is None else activations.resolve(activation)
-    width = activations.width("weight", function, n)
-    if bias is not None:
-        check.shape("bias", bias, [*leading, ("N", n)] if bias.dim() > 1 else [("N", n)])
-    if residual is not None:
-        check.shape("residual", residual, [*leading, ("width", width)])
-    elif multiply_residual:
-        raise ValueError("multiply_residual is True, but residual is None; expected a tensor")
+    whole = isinstance(bias, Tensor) and bias.dim() > 1
+    fused = function if isinstance(function, Activation) and not whole else None
+    checks: Any = partial(_check, x, weight, bias, function, residual, multiply_residual, backend)
+    by_torch = isinstance(weight, Tensor) and fused is None and backend in (None, "torch")
+    if by_torch or whole or residual is not None or multiply_residual:
+        checks = checks()  # now, since they look at more than the op does
 
-    x, weight, bias = check.cast(dtype, x, weight, bias)
-    if isinstance(function, Activation) and (bias is None or bias.dim() == 1):
-        y = _product(x, weight, bias, function, backend)
+    if by_torch:
+        assert isinstance(weight, Tensor)
+        rows = math.prod(x.shape[:-1])
+        if bias is not None and whole:
+            y = F.linear(x.reshape(rows, x.shape[-1]), weight, bias.reshape(rows, weight.shape[0]))
+            y = y.view(bias.shape)
+        else:
+            y = F.linear(x, weight, bias)
     else:
-        y = _product(x, weight, bias, None, backend)
-        y = y if function is None else function(y).to(dtype)
+        (values, *parts), packing = as_arguments(weight)
+        tensors = x, values, None if whole else bias, None, *parts, None
+        y = product(tensors, Options(fused, backend, packing, trans_b=True), checks)[0]
+        y = y + bias if whole else y
+    if function is not None and fused is None:
+        y = function(y).to(x.dtype)
     if residual is not None:
-        check.shape("residual", residual, [*leading, ("width", y.shape[-1])])
-        y = (torch.mul if multiply_residual else torch.add)(y, residual.to(dtype))
+        check.shape("residual", residual, [*_leading(x), ("width", y.shape[-1])])
+        y = (torch.mul if multiply_residual else torch.add)(y, residual)
     return F.relu(y) if final_relu else y
 
 
-def _product(
+def _check(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    activation: Activation | None,
+    activation: Any,
+    residual: Tensor | None,
+    multiply_residual: bool,
     backend: str | None,
-) -> Tensor:
-    count = math.prod(x.shape[:-1])
-    rows = x if x.dim() == 2 else x.reshape(count, x.shape[-1])
-    whole = None
-    if bias is not None and bias.dim() > 1:
-        bias = whole = bias.reshape(count, weight.shape[0])
-    if isinstance(weight, Tensor) and (backend == "torch" or backend is activation is None):
-        y = F.linear(rows, weight, bias)
-        y = y if activation is None else activation(y).to(y.dtype)
-    elif isinstance(weight, Tensor) and backend is None and activation is not None:
-        y = activated_linear(rows, weight, bias, False, *activations.fields(activation))[0]
-    else:
-        bias = None if bias is None or whole is not None else bias[None]
-        if isinstance(weight, Tensor):
-            options: Any = {"bias": bias, "activation": activation, "backend": backend}
-            y = gmm(rows, weight[None], one_group(rows, backend), trans_b=True, **options)
-        else:
-            y = quantized_product(rows, weight, None, bias, activation, backend)
-        y = y if whole is None else y + whole
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+) -> None:
+    check.operands(x, {"x": x, "weight": weight, "bias": bias, "residual": residual})
+    forced_backend(backend)
+    if x.dim() == 0:
+        raise ValueError("x has shape []; expected [..., K]")
+    check.shape("weight", weight, [("N", None), ("K", x.shape[-1])])
+    n = weight.shape[0]
+    width = activations.width("weight", activation, n)
+    if bias is not None:
+        check.shape("bias", bias, [*_leading(x), ("N", n)] if bias.dim() > 1 else [("N", n)])
+    if residual is not None:
+        check.shape("residual", residual, [*_leading(x), ("width", width)])
+    elif multiply_residual:
+        raise ValueError("multiply_residual is True, but residual is None; expected a tensor")
+
+
+def _leading(x: Tensor) -> list[tuple[str, int]]:
+    return [("rows", size) for size in x.shape[:-1]]

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
-from grouped_gemm.dispatch.routing import unmarked, weight_dtype
-from grouped_gemm.dispatch.sizes import host_may_check
-from grouped_gemm.functional._routing import combine, dots, gather, sort_slots
+from grouped_gemm.autograd import combine, dots, gather, sort_slots
+from grouped_gemm.backends.sizes import host_may_check
+from grouped_gemm.runtime import checks as check
 
 _TYPES = (*check.FLOATS, *check.FP8)
 
@@ -24,7 +23,8 @@ def permute(x: Tensor, indices: Tensor, limit: int | None) -> tuple[Tensor, Tens
         raise ValueError(f"num_out_tokens is {count}; expected at most the {ids.numel()} slots")
 
     # Megatron marks a slot over an expert's capacity with the largest integer, or with -1.
-    rows = unmarked(sort_slots(ids.clamp(max=check.MAX_EXPERTS), check.MAX_EXPERTS, None)[1])
+    rows = sort_slots(ids.clamp(max=check.MAX_EXPERTS), check.MAX_EXPERTS, None)[1]
+    rows = torch.where(rows < 0, -2 - rows, rows)  # here a dropped slot is like any other
     rows = torch.where(rows < count, rows, -1)
     return gather(x, rows, None, count, True, None), rows.T.flatten()
 
@@ -36,7 +36,7 @@ def unpermute(
     rows, weights = _slots(y, row_id_map, probs, top_k)
     if tokens is not None and tokens != rows.shape[0]:
         raise ValueError(f"max_tokens is {tokens}; expected the map's {rows.shape[0]} tokens")
-    return combine(y, rows, weights, y.shape[0], False, None)
+    return combine(y, rows, weights, False, None)
 
 
 def unpermute_gradients(
@@ -64,7 +64,7 @@ def _slots(
         check.tensor("probs", probs, check.FLOATS)
         check.device("probs", probs, y.device)
         check.shape("probs", probs, [("T", None), ("k", None)])
-        (tokens, top_k), probs = probs.shape, probs.to(weight_dtype(y.dtype))
+        (tokens, top_k), probs = probs.shape, probs.to(check.weight_dtype(y.dtype))
     check.shape("row_id_map", row_id_map, [("k * T", top_k * tokens)])
     readable = not torch.compiler.is_compiling() and not y.is_meta and host_may_check(row_id_map)
     if readable and len(bad := row_id_map[row_id_map >= y.shape[0]]):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm import _checks as check
+from grouped_gemm.runtime import checks as check
 
 SCORES = ("softmax", "sigmoid")
 _FAINT = -40  # below this logit, a sigmoid is exp to every bit of fp64

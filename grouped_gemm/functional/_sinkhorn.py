@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
+from grouped_gemm.runtime import checks as check
 
 _MOST_ROUNDS = 10_000
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from grouped_gemm._checks import autocast_dtype, cast
-from grouped_gemm.functional import Activation, moe
+from grouped_gemm.functional import Activation, moe, resolve
+from grouped_gemm.runtime.checks import autocast_dtype, cast
 
 # What we know of an experts module. Anything else might change its result.
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -45,9 +45,11 @@ def _function(experts: Any) -> str | None:
     return _FUNCTIONS.get(f"{kind.__module__}.{kind.__name__}")
 
 
-def _gated(experts: Any, limit: float | None = None) -> Activation | None:
+def _gated(experts: Any, limit: float | None = None) -> Callable[[Tensor], Tensor] | None:
     name = _GATED.get(_function(experts) or "")
-    return Activation(name, limit=limit) if name else None
+    if name is None:
+        return None
+    return resolve(name) if limit is None else Activation(name, limit=limit)
 
 
 def _offset_swiglu(alpha: float, limit: float, order: str = "gate_first") -> Activation:
@@ -55,7 +57,7 @@ def _offset_swiglu(alpha: float, limit: float, order: str = "gate_first") -> Act
 
 
 # By the module that defines `_apply_gate`. The tests hold each to transformers' own.
-_GATES: dict[str, Callable[[Any], Activation | None]] = {
+_GATES: dict[str, Callable[[Any], Callable[[Tensor], Tensor] | None]] = {
     "moe": _gated,
     "modeling_beam": _gated,
     "modeling_deepseek_v4": lambda e: _gated(e, e.limit),
@@ -72,7 +74,7 @@ def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """A named activation, which can be fused, if the module's is known; or else its own."""
     if not experts.has_gate:
         name = _function(experts)
-        return Activation(name) if name else experts.act_fn
+        return resolve(name or experts.act_fn)
     gate = experts._apply_gate
     if "_apply_gate" in experts.__dict__:
         return gate

@@ -1,10 +1,11 @@
 """Modules: the parameters of the ops, and their initialisation."""
 
-from grouped_gemm.functional._router import Aux, Routing
+from grouped_gemm.functional import Aux, Routing
 from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
 from grouped_gemm.nn._moe import MoE
+from grouped_gemm.nn._parameters import reset_linear
 from grouped_gemm.nn._quantize import quantize_module
 from grouped_gemm.nn._router import Router
 
@@ -18,4 +19,5 @@ __all__ = [
     "Router",
     "Routing",
     "quantize_module",
+    "reset_linear",
 ]

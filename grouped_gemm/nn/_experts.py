@@ -2,8 +2,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import Activation, moe
-from grouped_gemm.functional._activation import ActivationLike, resolve
+from grouped_gemm.functional import Activation, ActivationLike, moe, resolve
 from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
 
 

@@ -2,8 +2,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional._activation import ActivationLike
-from grouped_gemm.functional._router import Aux, auxiliary
+from grouped_gemm.functional import ActivationLike, Aux, auxiliary
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._router import Router
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm._checks import MAX_DIMENSION, MAX_EXPERTS
 from grouped_gemm.quant import QuantizedWeight
+from grouped_gemm.runtime.checks import MAX_DIMENSION, MAX_EXPERTS
 
 
 def check_counts(**counts: int) -> None:

@@ -7,8 +7,7 @@ from torch import nn
 from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
-from grouped_gemm.quant import QuantizedWeight, quantize
-from grouped_gemm.quant._weight import check_format
+from grouped_gemm.quant import QuantizedWeight, check_format, quantize
 
 _LAYERS = (Experts, GroupedLinear, FusedDense, FusedDenseGeluDense)
 M = TypeVar("M", bound=nn.Module)

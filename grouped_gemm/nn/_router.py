@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional._router import SCORES, Routing, route
+from grouped_gemm.functional import SCORES, Routing, route
 from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
 
 

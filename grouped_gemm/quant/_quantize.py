@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
-from grouped_gemm.dispatch import packed
-from grouped_gemm.dispatch.alignment import padded
+from grouped_gemm.quant import formats
 from grouped_gemm.quant._weight import QuantizedWeight, check_format, stack_shape, wrap
+from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime.layout import padded
 
 
 def quantize(
@@ -22,7 +22,7 @@ def quantize(
     bits = check_format(format, group_size)
     check.tensor("weight", weight, check.FLOATS)
     shape = stack_shape("weight", weight)
-    data = packed.allocate(shape, bits, group_size or 0, not symmetric, False, weight.device)
+    data = formats.allocate(shape, bits, group_size or 0, not symmetric, False, weight.device)
     if not weight.is_meta:
         matrices, size = weight.detach().reshape(shape), group_size or max(data.k, 1)
         for place in data.slices():

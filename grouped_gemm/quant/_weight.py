@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grouped_gemm import _checks as check
-from grouped_gemm.dispatch import packed
-from grouped_gemm.dispatch.alignment import flat
-from grouped_gemm.dispatch.packed import Packed
+from grouped_gemm.quant import formats
+from grouped_gemm.quant.formats import Packed, Packing
+from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime.layout import flat
 
 FORMAT_VERSION = 1
 BITS = {"int8": 8, "int4": 4}
@@ -73,7 +73,7 @@ class QuantizedWeight(nn.Module):
         offset = 2 ** (bits - 1) if values.dtype == torch.uint8 else 0
         order = _order(group_index, values, group_size)
         has_zeros = zeros is not None or offset > 0
-        data = packed.allocate(shape, bits, group_size or 0, has_zeros, False, values.device)
+        data = formats.allocate(shape, bits, group_size or 0, has_zeros, False, values.device)
 
         def per_group(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> Tensor:
             check.tensor(name, x, dtypes)
@@ -119,17 +119,17 @@ class QuantizedWeight(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """By default in the type of the weight, or of the scales, that it was made from."""
-        return self._packed().dequantize(dtype or self._dtype).view(self._shape)
+        return self.packed().dequantize(dtype or self._dtype).view(self._shape)
 
     def extra_repr(self) -> str:
         return f"{list(self._shape)}, format={self.format}, group_size={self.group_size}"
 
     def forward(self) -> "QuantizedWeight":
         """The weight as it is now. Offloading hooks put the buffers in place only for this call."""
-        return wrap(self._packed(), self._shape, self._dtype)
+        return wrap(self.packed(), self._shape, self._dtype)
 
-    def _packed(self) -> Packed:
-        """The buffers, checked: tools that offload or load a model assign to them directly."""
+    def parts(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        """The four buffers, not yet checked, and the Packing that they must have."""
         buffers = self._buffers
         if self._pending:
             raise ValueError(
@@ -138,8 +138,13 @@ class QuantizedWeight(nn.Module):
             )
         if not torch.compiler.is_compiling() and buffers["header"] is not self._seen_header:
             self._follow_header()
-        for name, expected in zip(_BUFFERS, self._layout, strict=True):
-            found = buffers[name]
+        tensors = buffers["values"], buffers["scale_bits"], buffers["zeros"], buffers["order"]
+        return tensors, self._packing
+
+    def packed(self) -> Packed:
+        """The buffers, checked: tools that offload or load a model assign to them directly."""
+        buffers = self.parts()[0]
+        for name, found, expected in zip(_BUFFERS, buffers, self._layout, strict=True):
             if (None if found is None else (found.dtype, found.shape)) != expected or (
                 found is not None and found.device != self.device
             ):
@@ -154,7 +159,7 @@ class QuantizedWeight(nn.Module):
         """A header that was assigned says what the other buffers hold."""
         if not self.header.is_meta and self.header.tolist() != self._fields:
             stored = from_state_dict(dict(self.named_buffers()))
-            self._adopt(stored._packed(), stored.shape, stored._dtype)
+            self._adopt(stored.packed(), stored.shape, stored._dtype)
         self.__dict__["_seen_header"] = self.header
 
     def _adopt(self, data: Packed, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -164,6 +169,8 @@ class QuantizedWeight(nn.Module):
         self._pending: dict[str, Tensor] = {}
         self._fields = [FORMAT_VERSION, data.bits, data.group_size, int(data.zeros is not None)]
         self._fields += [int(data.order is not None), check.FLOATS.index(dtype), *shape]
+        sizes = len(shape), len(data.values), data.n, data.k
+        self._packing = tuple(Packing._make([*self._fields[1:5], *sizes]))
         self._write_header(data.values.device)
         for name in _BUFFERS:
             self.register_buffer(name, getattr(data, name))
@@ -231,6 +238,16 @@ class QuantizedWeight(nn.Module):
         return from_state_dict, (dict(self.state_dict()),)
 
 
+Weight = Tensor | QuantizedWeight
+
+
+def as_arguments(weight: Any) -> tuple[tuple[Any, ...], tuple[int, ...] | None]:
+    """As an op takes a weight: four tensors, of which a plain one is the first, and its Packing."""
+    if isinstance(weight, QuantizedWeight):
+        return weight.parts()
+    return (weight, None, None, None), None
+
+
 def wrap(data: Packed, shape: Sequence[int], dtype: torch.dtype) -> QuantizedWeight:
     weight = QuantizedWeight.__new__(QuantizedWeight)
     nn.Module.__init__(weight)
@@ -270,7 +287,7 @@ def _read_header(header: Tensor | None, prefix: str) -> tuple[Packed, list[int],
     ):
         raise _damaged(key, f"is {header.tolist()}")
     stack = math.prod(shape[:-2]), shape[-2], shape[-1]
-    data = packed.allocate(stack, bits, group_size, zeros, order, torch.device("meta"))
+    data = formats.allocate(stack, bits, group_size, zeros, order, torch.device("meta"))
     return data, shape, check.FLOATS[dtype]
 
 

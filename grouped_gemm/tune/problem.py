@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm.blaslt import _epilogues as epilogues
-from grouped_gemm.blaslt import unpack_relu_mask
-from grouped_gemm.blaslt._call import Call
+from grouped_gemm.blaslt import Call, epilogues, unpack_relu_mask
 from grouped_gemm.tune.shapes import Shape
 
 

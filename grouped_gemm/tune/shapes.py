@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grouped_gemm import _files as files
-from grouped_gemm._checks import FLOATS, MAX_DIMENSION
 from grouped_gemm.bench.workloads import UsageError
-from grouped_gemm.blaslt import EPILOGUES
-from grouped_gemm.blaslt._call import FP8
+from grouped_gemm.blaslt import EPILOGUES, FP8
+from grouped_gemm.runtime import files
+from grouped_gemm.runtime.checks import FLOATS, MAX_DIMENSION
 
 _TYPES = {str(t).removeprefix("torch."): t for t in (*FLOATS, *FP8, torch.int8, torch.int32)}
 _TYPES |= dict(zip(("bf16", "fp16", "fp32", "fp64"), FLOATS, strict=True))

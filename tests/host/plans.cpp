@@ -1,7 +1,7 @@
 // Exposes the host-side choices of the `cutlass` and `blaslt` back ends.
 #include "cutlass_extensions/quantized/plan.hpp"
-#include "grouped_gemm/cutlass_plan.hpp"
-#include "grouped_gemm/lru_cache.hpp"
+#include "grouped_gemm/blaslt/lru_cache.hpp"
+#include "grouped_gemm/cutlass/plan.hpp"
 
 using namespace grouped_gemm;
 

@@ -1,5 +1,5 @@
 // Exposes the workarounds for the vendors' libraries.
-#include "grouped_gemm/blaslt_quirks.hpp"
+#include "grouped_gemm/blaslt/quirks.hpp"
 
 using namespace grouped_gemm;
 using namespace grouped_gemm::blaslt;

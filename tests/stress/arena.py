@@ -53,7 +53,8 @@ class Arena:
 
             return replacement
 
-        places = [(torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty_permuted")]
+        places = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
+        places += [(torch, "empty_like"), (torch, "empty")]
         with contextlib.ExitStack() as stack:
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, inside(getattr(owner, name))))

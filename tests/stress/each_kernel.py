@@ -1,13 +1,15 @@
 """`each_kernel.py PART DTYPE` launches our kernels on small, ragged problems, for a sanitizer."""
 
+import contextlib
 import itertools
 import sys
 from unittest import mock
 
 import torch
 
-from grouped_gemm import gmm, moe, quantize
-from grouped_gemm.dispatch import dense, dense_mlp, fused, hopper
+from grouped_gemm import gmm, mlp, moe, plan, quantize
+from grouped_gemm.plan import _rules
+from grouped_gemm.steps import Builder
 
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["cutlass", *["hopper"] * HOPPER]
@@ -25,12 +27,19 @@ def train(y):
 def announcing_tma_stores(launch):
     """initcheck does not see TMA write. So torch writes NaN there first, and none may be left."""
 
-    def checked(name, problem, *rest, **options):
-        by_tma = name in ("gmm", "quantized")
+    def check(out):
+        assert not out.isnan().any()
+
+    def checked(builder, name, **arguments):
+        by_tma = name in ("hopper.product", "hopper.quantized")
         if by_tma:
-            problem.out.fill_(torch.nan)
-        launch(name, problem, *rest, **options)
-        assert not (by_tma and problem.out.isnan().any())
+            builder.run(torch.Tensor.fill_, arguments["out"], torch.nan)
+        if name != "blaslt.matmul":
+            launch(builder, name, **arguments)
+        else:  # the library is not ours to check
+            builder.run(torch.Tensor.fill_, arguments["out"], 1)
+        if by_tma:
+            builder.run(check, arguments["out"])
 
     return checked
 
@@ -64,19 +73,22 @@ def layer_inputs(tokens, experts, dtype):
     return randn(tokens, HIDDEN, dtype=dtype), ids, randn(tokens, 3, dtype=torch.float32), up, down
 
 
+@contextlib.contextmanager
+def with_rule(name, refusal):
+    plan.clear()
+    with mock.patch.object(_rules, name, lambda *_: refusal):
+        yield
+
+
 def gathering(in_load):
-    return mock.patch.object(fused, "gathering", lambda *_: fused.Gathering(*[in_load] * 3))
+    return with_rule("against_gathering", None if in_load else "the test says so")
 
 
-def dense_layer(x, up, down, gate):
-    """The dense mlp's own kernels. With only the biases' gradients wanted, cuBLAS is not called."""
-    code = fused.encode("gelu_tanh", gate, 1, None, 0)
-    pre, hidden = x.new_empty(len(x), len(up)), x.new_empty(len(x), INNER)
-    fused.activate(x, None, up.T[None], None, dense.ONE_GROUP, code, None, pre, hidden)
-    grads = x.new_empty(len(up)), x.new_empty(HIDDEN)
-    layer = dense_mlp.describe((x, up, down, None, None), code)
-    dense_mlp.backward(layer, (x, up, down, x, pre, None), (None, None, None, *grads))
-    assert all(result.isfinite().all() for result in (hidden, *grads))
+def dense_layer(x, up, down, activation):
+    biases = {"up_bias": randn(len(up), dtype=x.dtype), "down_bias": randn(HIDDEN, dtype=x.dtype)}
+    with with_rule("against_small_dense", None):
+        train(mlp(x, up, down, **biases, activation=activation))
+    assert all(bias.grad.isfinite().all() for bias in biases.values())
 
 
 def layers(dtype):
@@ -86,10 +98,13 @@ def layers(dtype):
     ):
         with gathering(in_load):
             train(moe(*routed, turn(up), turn(down)))
-        for width, gate in ((INNER, None), (2 * INNER, "gate_first")):
-            dense_layer(randn(300, HIDDEN, dtype=dtype), turn(up[0, :width]), turn(down[0]), gate)
+        for width, name in ((INNER, "gelu_tanh"), (2 * INNER, "swiglu")):
+            dense_layer(randn(300, HIDDEN, dtype=dtype), turn(up[0, :width]), turn(down[0]), name)
     for backend in BACKENDS:  # the sort of many slots, and the search among many experts
         train(moe(*layer_inputs(700 if backend == "cutlass" else 9, 70, dtype), backend=backend))
+    train(
+        moe(*routed, up[:, :26], down[..., :13], backend="cutlass")
+    )  # step kernels with no vectors
 
 
 def quantised(dtype):
@@ -111,7 +126,7 @@ def quantised(dtype):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    hopper.launch = announcing_tma_stores(hopper.launch)
+    Builder.launch = announcing_tma_stores(Builder.launch)
     part, dtype = sys.argv[1:]
     globals()[part](getattr(torch, dtype))
     torch.cuda.synchronize()

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional as F
 
 from arena import Arena
-from grouped_gemm import gmm, linear, mlp, moe, quantize
-from grouped_gemm.dispatch import dense
+from grouped_gemm import gmm, linear, mlp, moe, plan, quantize
+from grouped_gemm.plan import _plan, _rules
 from layer_support import ACTIVATIONS, reference_mlp
 from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags
 
@@ -133,7 +133,7 @@ def draw_dense_mlp(draw):
     name, meaning, ratio = draw.choice(SMOOTH)
 
     def ours(x, up, down, up_bias, down_bias):
-        with mock.patch.object(dense, "prefers_hopper", lambda *_: True):
+        with mock.patch.object(_rules, "against_small_dense", lambda *_: None):
             return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name)
 
     weights = [draw.randn(*s, scale=max(s[1], 1) ** -0.5) for s in [(ratio * i, h), (n, i)]]
@@ -214,7 +214,10 @@ def run_problem(seed, arena):
     expected = results(lambda *_: exact, wide, trained, grad.double())
 
     before = arena.memory[: arena.used].clone()
-    with arena.serving_allocations():
+    plan.clear()
+    # A launch at a time gives each temporary guards of its own.
+    runs = _plan._runs if seed % 2 else lambda steps: [[step] for step in steps]
+    with arena.serving_allocations(), mock.patch.object(_plan, "_runs", runs):
         actual = results(ours, inputs, trained, grad)
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
     right = torch.ones((), dtype=torch.bool, device=DEVICE)

@@ -1,4 +1,4 @@
-// The named activations and their derivatives: the twin of grouped_gemm/functional/_activation.py.
+// The named activations and their derivatives: the twin of grouped_gemm/steps/_activation.py.
 // Plain C++, so the host can test it.
 #pragma once
 
@@ -8,9 +8,11 @@
 
 namespace grouped_gemm {
 
-// In the order of FUNCTIONS and GATES in grouped_gemm/dispatch/fused.py.
 enum class Function { kRelu, kRelu2, kGelu, kGeluTanh, kSilu };
 enum class Gate { kNone, kGateFirst, kUpFirst, kInterleaved };
+// Python passes them by these names.
+inline constexpr const char* kFunctionNames[] = {"relu", "relu2", "gelu", "gelu_tanh", "silu"};
+inline constexpr const char* kGateNames[] = {"none", "gate_first", "up_first", "interleaved"};
 
 struct Activation {
   Function function;

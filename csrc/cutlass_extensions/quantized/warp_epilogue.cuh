@@ -15,7 +15,8 @@ struct WarpEpilogue {
     int64_t bias_row_stride, bias_column_stride;
     bool activates;
     Activation activation;
-    Element* pre;  // or null
+    Element* pre;              // or null
+    const float* row_weights;  // scale an activation's result, unless null
     void* out;
     bool out_is_float;  // never with an activation
   };
@@ -92,6 +93,7 @@ struct WarpEpilogue {
         if (inside && params.pre) params.pre[row * n + feature] = pre;
         float x[1] = {pre}, up[1] = {__shfl_xor_sync(~0u, x[0], apart)}, y[1], unused[2][1];
         activation.apply(x, up, y, unused[0], unused[1]);
+        if (params.row_weights) y[0] *= params.row_weights[row];
         if (inside && !(lane & apart)) out[row * width + column] = Element(y[0]);
       });
     });

@@ -1,4 +1,4 @@
-// A stack of quantised matrices [N, K], as grouped_gemm/dispatch/packed.py packs it. Plain C++.
+// A stack of quantised matrices [N, K], as grouped_gemm/quant/formats packs it. Plain C++.
 //
 // A matrix is cut into strips of 16 features, and a strip along the depth into pieces of 512 bytes.
 // In a piece, each lane of a warp finds 16 bytes that hold its own part of an MMA's operand A.
@@ -10,7 +10,7 @@
 
 namespace grouped_gemm {
 
-inline constexpr int kStrip = 16, kPieceBytes = 512;
+inline constexpr int kStrip = GG_STRIP, kPieceBytes = 512;
 inline constexpr int kRun = 32;  // the depth of the smallest group that shares a scale
 
 GG_HOST_DEVICE constexpr int piece_depth(int bits) { return kPieceBytes * 8 / bits / kStrip; }

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from grouped_gemm import _checks as check
 from grouped_gemm.quant.checkpoints import _dynamic as dynamic
 from grouped_gemm.quant.checkpoints._layer import (
     Config,
@@ -13,6 +12,7 @@ from grouped_gemm.quant.checkpoints._layer import (
     group_size_of,
     option,
 )
+from grouped_gemm.runtime import checks as check
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold a word's columns 0 to 7
 

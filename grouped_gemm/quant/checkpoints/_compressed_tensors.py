@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
 from grouped_gemm.quant._weight import BITS
 from grouped_gemm.quant.checkpoints._layer import (
     Config,
@@ -16,6 +15,7 @@ from grouped_gemm.quant.checkpoints._layer import (
     pattern,
     section,
 )
+from grouped_gemm.runtime import checks as check
 
 
 def read(layer: Layer, config: Config) -> Matrix:

@@ -1,6 +1,5 @@
 """GPTQ, as GPTQModel and AutoGPTQ pack it."""
 
-from grouped_gemm import _checks as check
 from grouped_gemm.quant._weight import BITS
 from grouped_gemm.quant.checkpoints import _dynamic as dynamic
 from grouped_gemm.quant.checkpoints._layer import (
@@ -12,6 +11,7 @@ from grouped_gemm.quant.checkpoints._layer import (
     group_size_of,
     option,
 )
+from grouped_gemm.runtime import checks as check
 
 
 def read(layer: Layer, config: Config) -> Matrix:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grouped_gemm import _checks as check
 from grouped_gemm.quant._weight import GROUP_SIZES
+from grouped_gemm.runtime import checks as check
 
 Config = Mapping[str, Any]
 

@@ -71,7 +71,7 @@ def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
     except ValueError as error:
         raise ValueError(f"{names[0]}: {error}") from None
     if weight.zeros is not None and not weight.zeros.any():
-        return wrap(weight._packed()._replace(zeros=None), weight.shape, weight._dtype)
+        return wrap(weight.packed()._replace(zeros=None), weight.shape, weight._dtype)
     return weight
 
 
@@ -88,4 +88,4 @@ def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> Quantiz
     for key in {key for expert in experts for key, _ in expert.named_buffers()} - {"header"}:
         own = [getattr(expert, key) for expert in experts]
         buffers[key] = torch.cat([neutral[key] if x is None else x for x in own])
-    return wrap(first._packed()._replace(**buffers), (len(experts), *first.shape), first._dtype)
+    return wrap(first.packed()._replace(**buffers), (len(experts), *first.shape), first._dtype)

@@ -1,5 +1,0 @@
-#include "grouped_gemm/cutlass_launch.cuh"
-
-void grouped_gemm::sm80::launch_bf16(const Problem& problem, const Arguments& arguments) {
-  launch_element<cutlass::bfloat16_t>(problem, arguments);
-}

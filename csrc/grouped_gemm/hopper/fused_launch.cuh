@@ -1,0 +1,89 @@
+// Launches the Hopper kernel with the epilogues of a fused MLP.
+#pragma once
+
+#include "cutlass_extensions/epilogue/activate.cuh"
+#include "cutlass_extensions/epilogue/differentiate.cuh"
+#include "cutlass_extensions/epilogue/differentiate_dense.cuh"
+#include "grouped_gemm/hopper/launch.cuh"
+
+namespace grouped_gemm::hopper {
+
+template <class Element, class Visitor, bool MayGather = true>
+void launch_visitor(const Problem& problem, const Gather& gather,
+                    const typename Visitor::Params& params, const SlabMap& slabs, int features) {
+  auto run = [&](auto config) {
+    using Config = decltype(config);
+    launch<Config, RowStore<Config, Visitor>>(problem, gather, params, slabs, features);
+  };
+  auto with_product = [&](auto product) {
+    constexpr Product kProduct = decltype(product)::value;
+    if constexpr (MayGather) {
+      if (gather.slots.data)
+        return run(KernelConfig<Element, Element, kProduct, Operand::kColumns>{});
+    }
+    run(KernelConfig<Element, Element, kProduct>{});
+  };
+  if (problem.b.column_stride == 1) {
+    with_product(std::integral_constant<Product, Product::kWeightsKN>{});
+  } else {
+    with_product(std::integral_constant<Product, Product::kWeightsNK>{});
+  }
+}
+
+inline Rows rows_of(const Stack& matrix, int64_t width) {
+  return {static_cast<uint16_t*>(matrix.data), static_cast<int>(width)};
+}
+
+// Activate's parameters for a product of n features, and how many its tiles must cover.
+template <class Element>
+struct Activated {
+  Activated(const Activation& activation, int n, const Stack& pre, const Stack& out,
+            const Stack& row_weights) {
+    const int width = out.columns;
+    SlabMap slabs = SlabMap::plain();
+    if (activation.gate == Gate::kGateFirst) slabs = SlabMap::paired(0, width);
+    if (activation.gate == Gate::kUpFirst) slabs = SlabMap::paired(width, 0);
+    features = slabs.shift ? 2 * divide_up(width, kSlab) * kSlab : n;
+    params = {activation, slabs, rows_of(pre, n), rows_of(out, width),
+              static_cast<const float*>(row_weights.data)};
+  }
+
+  typename Activate<Element>::Params params;
+  int features;
+};
+
+template <DType dtype>
+void Products<dtype>::activate(const Problem& problem, const Gather& gather,
+                               const Activation& activation, const Stack& pre,
+                               const Stack& row_weights) {
+  using Element = ElementOf<dtype>;
+  const Activated<Element> a(activation, problem.b.columns, pre, problem.out, row_weights);
+  launch_visitor<Element, Activate<Element>>(problem, gather, a.params, a.params.slabs, a.features);
+}
+
+template <DType dtype>
+void Products<dtype>::differentiate(const Problem& problem, const Gather& gather,
+                                    const Activation& activation, const Stack& pre,
+                                    const Stack& row_weights, const Stack& grad_pre,
+                                    const Stack& scaled) {
+  const int width = problem.b.columns;
+  launch_visitor<ElementOf<dtype>, Differentiate<ElementOf<dtype>>>(
+      problem, gather,
+      {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
+       rows_of(grad_pre, pre.columns), rows_of(scaled, width),
+       static_cast<const float*>(row_weights.data), static_cast<float*>(problem.out.data),
+       pre.rows},
+      SlabMap::plain(), width);
+}
+
+template <DType dtype>
+void Products<dtype>::differentiate_dense(const Problem& problem, const Activation& activation,
+                                          const Stack& pre, const Stack& grad_pre) {
+  launch_visitor<ElementOf<dtype>, DifferentiateDense<ElementOf<dtype>>, false>(
+      problem, {},
+      {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
+       rows_of(grad_pre, pre.columns), static_cast<float*>(problem.out.data)},
+      SlabMap::plain(), pre.columns);
+}
+
+}  // namespace grouped_gemm::hopper

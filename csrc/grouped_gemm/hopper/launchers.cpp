@@ -1,0 +1,88 @@
+#include "cutlass_extensions/kernel/config.hpp"
+#include "cutlass_extensions/scheduler/tiling.hpp"
+#include "grouped_gemm/hopper/column_sums.hpp"
+#include "grouped_gemm/hopper/hopper.hpp"
+#include "grouped_gemm/runtime/arguments.hpp"
+#include "routing/routing.hpp"
+
+namespace grouped_gemm::hopper {
+namespace {
+
+constexpr size_t kCounterBytes = 256;  // of the scratch, in front of any partial sums
+
+size_t counter_bytes(const Step&) { return kCounterBytes; }
+
+Stack partial_sums(const Step& step, int64_t parts, int64_t columns) {
+  return {step.scratch.at(0, 0, kCounterBytes), DType::kFloat32, 1, parts, columns, 0, columns, 1};
+}
+
+Stack parts_by_row(const Step& step) {
+  return partial_sums(step, divide_up(step.tensor("b").columns, 2 * kSlab),
+                      step.tensor("pre").rows);
+}
+
+Stack parts_by_column(const Step& step) {
+  const Stack pre = step.tensor("pre");
+  return partial_sums(step, divide_up(pre.rows, kWidestTile) * kWarpgroupWarps, pre.columns);
+}
+
+template <Stack (*parts)(const Step&)>
+size_t bytes_with(const Step& step) {
+  const Stack sums = parts(step);
+  return kCounterBytes + sums.rows * sums.columns * sizeof(float);
+}
+
+void product(const Step& step) {
+  const Problem problem = problem_of(step);
+  with_type<Products>(problem.a.dtype, [&](auto on) { on.gmm(problem, gather_of(step)); });
+}
+
+void activate(const Step& step) {
+  const Problem problem = problem_of(step);
+  with_type<Products>(problem.a.dtype, [&](auto on) {
+    on.activate(problem, gather_of(step), activation_of(step), step.tensor("pre"),
+                step.tensor("row_weights"));
+  });
+}
+
+void differentiate(const Step& step) {
+  Problem problem = problem_of(step);
+  problem.out = parts_by_row(step);
+  with_type<Products>(problem.a.dtype, [&](auto on) {
+    on.differentiate(problem, gather_of(step), activation_of(step), step.tensor("pre"),
+                     step.tensor("row_weights"), step.tensor("out"), step.tensor("scaled"));
+  });
+  if (!step.has("grad_weights")) return;
+  routing::sum_parts(step, problem.out, step.tensor("addend"), step.tensor("rows"),
+                     step.tensor("grad_weights"));
+}
+
+void differentiate_dense(const Step& step) {
+  Problem problem = problem_of(step);
+  problem.out = parts_by_column(step);
+  with_type<Products>(problem.a.dtype, [&](auto on) {
+    on.differentiate_dense(problem, activation_of(step), step.tensor("pre"), step.tensor("out"));
+  });
+  if (step.has("grad_bias")) column_sums(step, problem.out, step.tensor("grad_bias"));
+}
+
+void quantized(const Step& step) {
+  const Problem problem = problem_of(step);
+  with_type<Quantized>(problem.a.dtype,
+                       [&](auto on) { on.gmm(problem, gather_of(step), quantized_of(step)); });
+}
+
+void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.tensor("out")); }
+
+}  // namespace
+}  // namespace grouped_gemm::hopper
+
+grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
+  using namespace hopper;
+  return {{"hopper.product", {product, counter_bytes}},
+          {"hopper.activate", {activate, counter_bytes}},
+          {"hopper.differentiate", {differentiate, bytes_with<parts_by_row>}},
+          {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
+          {"hopper.quantized", {quantized, counter_bytes}},
+          {"hopper.column_sums", {sum_columns}}};
+}

@@ -1,0 +1,76 @@
+// Launches the Hopper kernel over quantised weights.
+#pragma once
+
+#include "cutlass_extensions/mainloop/unpacking_mainloop.cuh"
+#include "grouped_gemm/hopper/fused_launch.cuh"
+
+namespace grouped_gemm::hopper {
+
+template <class Config, class Store>
+void launch_packed(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
+                   const typename Store::Params& store, const SlabMap& slabs, int features) {
+  using Features = PackedFeatures<Config>;
+  auto map = [&](const void* data, DType dtype, int64_t columns, int box_columns) {
+    const Stack strips{const_cast<void*>(data),
+                       dtype,
+                       weights.matrices,
+                       weights.strips,
+                       data ? columns : 0,
+                       weights.strips * columns,
+                       columns,
+                       1};
+    return unswizzled_map(strips, box_columns, Features::kStrips);
+  };
+  constexpr int kWords = kPieceBytes / 4, kScales = Features::kGroups * kStrip;
+  const typename Features::Params params{
+      map(weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
+          Features::kPieces * kWords),
+      map(weights.scales, DType::kFloat32, weights.groups * kStrip, kScales),
+      map(weights.zeros, DType::kInt8, weights.groups * kStrip, kScales),
+      slabs,
+      weights.group_shift,
+      weights.zeros != nullptr};
+  launch_with<Config, Features, UnpackingMainloop, Store>(problem, gather, params, store, slabs,
+                                                          features);
+}
+
+template <class Element, int Bits, bool Symmetric = false>
+void launch_quantized(const Problem& problem, const Gather& gather,
+                      const QuantizedProduct& product) {
+  constexpr Product kProduct = Product::kWeightsNK;
+  auto plain = [&](auto config) {
+    using Store = StagedStore<decltype(config)>;
+    launch_packed<decltype(config), Store>(problem, gather, product.weights,
+                                           {ragged_map(problem.out, Store::kBoxRows), false},
+                                           SlabMap::plain(), problem.out.columns);
+  };
+  auto activated = [&](auto config) {
+    using Config = decltype(config);
+    const Activated<Element> a(*product.activation, product.weights.features, product.pre,
+                               problem.out, product.row_weights);
+    launch_packed<Config, RowStore<Config, Activate<Element>>>(
+        problem, gather, product.weights, a.params, a.params.slabs, a.features);
+  };
+  if (product.activation && gather.slots.data) {
+    activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, Bits, Symmetric>{});
+  } else if (product.activation) {
+    activated(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
+  } else if (problem.out.dtype == DType::kFloat32) {
+    plain(KernelConfig<Element, float, kProduct, Operand::kNone, Bits, Symmetric>{});
+  } else {
+    plain(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
+  }
+}
+
+template <DType dtype>
+void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
+                           const QuantizedProduct& product) {
+  using Element = ElementOf<dtype>;
+  const auto run = product.weights.bits == 4 ? launch_quantized<Element, 4>
+                   : product.weights.zeros
+                       ? launch_quantized<Element, 8>
+                       : launch_quantized<Element, 8, Unpacker<Element, 8>::kSplit>;
+  run(problem, gather, product);
+}
+
+}  // namespace grouped_gemm::hopper

@@ -1,0 +1,3 @@
+#include "grouped_gemm/quantized/launch.cuh"
+
+template struct grouped_gemm::sm80::Quantized<grouped_gemm::DType::kFloat16>;

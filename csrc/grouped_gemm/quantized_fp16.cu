@@ -1,3 +1,0 @@
-#include "grouped_gemm/quantized_launch.cuh"
-
-template struct grouped_gemm::sm80::Quantized<grouped_gemm::DType::kFloat16>;

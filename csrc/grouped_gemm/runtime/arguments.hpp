@@ -1,0 +1,73 @@
+// Reads the arguments that several launchers share. grouped_gemm/backends/_arguments.py writes
+// them.
+#pragma once
+
+#include "cutlass_extensions/epilogue/activation.hpp"
+#include "grouped_gemm/quantized/quantized.hpp"
+#include "grouped_gemm/runtime/program.hpp"
+
+namespace grouped_gemm {
+
+// Each back end's launchers.cpp names its own.
+using Launchers = std::map<std::string, Launcher>;
+Launchers blaslt_launchers();
+Launchers cutlass_launchers();
+Launchers grouped_mm_launchers();
+Launchers hopper_launchers();
+Launchers quantized_launchers();
+Launchers routing_launchers();
+
+inline Problem problem_of(const Step& step) {
+  return {step,
+          step.tensor("a"),
+          step.tensor("b"),
+          step.tensor("sizes"),
+          step.tensor("bias"),
+          step.tensor("out"),
+          step.number("trans_a") != 0,
+          step.number("accumulate") != 0,
+          step.number("tf32") != 0,
+          step.scratch.data};
+}
+
+inline Gather gather_of(const Step& step) {
+  if (!step.has("slots")) return {};
+  return {step.tensor("slots"), static_cast<int>(step.number("top_k")), step.number("of_b") != 0};
+}
+
+inline Activation activation_of(const Step& step) {
+  return {from_name<Function>(kFunctionNames, step.text("function")),
+          from_name<Gate>(kGateNames, step.text("gate")), static_cast<float>(step.number("alpha")),
+          static_cast<float>(step.number("limit")), static_cast<float>(step.number("up_offset"))};
+}
+
+inline QuantizedWeights weights_of(const Step& step) {
+  const Stack values = step.tensor("values"), scales = step.tensor("scales");
+  auto integer = [&](std::string_view name) { return static_cast<int>(step.number(name)); };
+  return {static_cast<const char*>(values.data),
+          static_cast<const float*>(scales.data),
+          static_cast<const int8_t*>(step.tensor("zeros").data),
+          static_cast<int>(values.count),
+          integer("features"),
+          integer("depth"),
+          static_cast<int>(values.rows),
+          static_cast<int>(values.columns * 4 / kPieceBytes),
+          static_cast<int>(scales.columns / kStrip),
+          integer("bits"),
+          integer("group_shift")};
+}
+
+inline QuantizedProduct quantized_of(const Step& step) {
+  return {weights_of(step),
+          step.has("function") ? std::optional(activation_of(step)) : std::nullopt,
+          step.tensor("pre"), step.tensor("row_weights")};
+}
+
+// Calls f with that one of a template's two 16-bit instances.
+template <template <DType> class Kernels, class F>
+void with_type(DType dtype, F f) {
+  if (dtype == DType::kBFloat16) return f(Kernels<DType::kBFloat16>{});
+  f(Kernels<DType::kFloat16>{});
+}
+
+}  // namespace grouped_gemm

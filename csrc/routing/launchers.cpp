@@ -1,0 +1,59 @@
+#include "grouped_gemm/runtime/arguments.hpp"
+#include "routing/routing.hpp"
+
+namespace grouped_gemm::routing {
+namespace {
+
+size_t sort_bytes(const Step& step) {
+  return sort_scratch_bytes(step, step.tensor("slots").columns, step.tensor("sizes").columns);
+}
+
+void sort_slots(const Step& step) {
+  sort(step,
+       {step.tensor("ids"), step.tensor("weights"), step.tensor("slots"), step.tensor("rows"),
+        step.tensor("sizes"), step.tensor("row_weights")},
+       step.scratch);
+}
+
+template <void (*function)(const Queue&, const Move&)>
+void move(const Step& step) {
+  function(step, {step.tensor("tokens"), step.tensor("sorted"), step.tensor("rows"),
+                  step.tensor("weights"), step.number("by_row") != 0});
+}
+
+void activate_rows(const Step& step) {
+  activate(step, activation_of(step), step.tensor("pre"), step.tensor("row_weights"),
+           step.tensor("out"));
+}
+
+Stack partial_sums(const Step& step) {
+  if (!step.has("grad_weights")) return {nullptr, DType::kFloat32, 1, 0, 0};
+  const Stack grad = step.tensor("grad");
+  const int64_t parts = divide_up(grad.columns, kPartFeatures);
+  return {step.scratch.data, DType::kFloat32, 1, parts, grad.rows, 0, grad.rows, 1};
+}
+
+size_t partial_bytes(const Step& step) {
+  const Stack sums = partial_sums(step);
+  return sums.rows * sums.columns * sizeof(float);
+}
+
+void differentiate_rows(const Step& step) {
+  const Stack sums = partial_sums(step);
+  differentiate(step, activation_of(step),
+                {step.tensor("grad"), step.tensor("pre"), step.tensor("row_weights"),
+                 step.tensor("out"), step.tensor("scaled"), sums});
+  if (!step.has("grad_weights")) return;
+  sum_parts(step, sums, step.tensor("addend"), step.tensor("rows"), step.tensor("grad_weights"));
+}
+
+}  // namespace
+}  // namespace grouped_gemm::routing
+
+grouped_gemm::Launchers grouped_gemm::routing_launchers() {
+  using namespace routing;
+  return {
+      {"sort", {sort_slots, sort_bytes}}, {"gather", {move<gather>}},
+      {"combine", {move<combine>}},       {"dots", {move<dots>}},
+      {"activate", {activate_rows}},      {"differentiate", {differentiate_rows, partial_bytes}}};
+}

@@ -1,0 +1,20 @@
+"""The custom ops: their fake tensors, what they save, and their derivatives."""
+
+from grouped_gemm.autograd._composed import Composed
+from grouped_gemm.autograd._layer import layer
+from grouped_gemm.autograd._library import define, needs_dispatcher
+from grouped_gemm.autograd._product import product, product_into
+from grouped_gemm.autograd._routing import combine, dots, gather, sort_slots
+
+__all__ = [
+    "Composed",
+    "combine",
+    "define",
+    "dots",
+    "gather",
+    "layer",
+    "needs_dispatcher",
+    "product",
+    "product_into",
+    "sort_slots",
+]

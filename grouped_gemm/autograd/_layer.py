@@ -1,0 +1,121 @@
+"""The ops under mlp and moe, one for each pass. Being opaque to torch.compile keeps them lean."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from grouped_gemm import plan
+from grouped_gemm.autograd._composed import Composed
+from grouped_gemm.autograd._op import Call, Derivative, Op
+from grouped_gemm.plan import LAYER, LAYER_BACKWARD, Kept, Layer
+from grouped_gemm.runtime.checks import weight_dtype
+from grouped_gemm.runtime.layout import memory_order
+
+_DIFFERENTIABLE = 6
+
+
+def _fake_forward(call: Call) -> list[Any]:
+    inputs = Layer.of(call.tensors, call.options)
+    x, ids, (outputs, intermediate) = inputs.x, inputs.ids, inputs.down.shape[-2:]
+    rows, width = x.shape[:-1] if ids is None else (ids.numel(),), inputs.up.shape[-2]
+    kept = Kept(x.new_empty((*rows, width)), None, None, None, None, None)
+    if plan.keeps_hidden(inputs):
+        kept = kept._replace(hidden=x.new_empty((*rows, intermediate)))
+    if ids is not None:
+        kept = kept._replace(
+            slots=x.new_empty(rows, dtype=torch.int32),
+            row_weights=x.new_empty(rows, dtype=weight_dtype(x.dtype)),
+            rows=x.new_empty(ids.shape, dtype=torch.int32),
+            sizes=x.new_empty(inputs.up.shape[0], dtype=torch.int32),
+        )
+    return [x.new_empty((*x.shape[:-1], outputs)), *(each if call.keep else None for each in kept)]
+
+
+def _fake_backward(call: Call) -> list[Any]:
+    x = call.tensors[0]
+
+    def gradient(index: int, like: Tensor) -> Tensor:
+        if index in (0, 5):
+            return x.new_empty(like.shape, dtype=weight_dtype(x.dtype) if index else x.dtype)
+        order = memory_order(like.stride())
+        return torch.empty_permuted(like.shape, order, dtype=x.dtype, device=x.device)
+
+    needs = call.options.needs or ()
+    return [gradient(i, call.tensors[i]) if needed else None for i, needed in enumerate(needs)]
+
+
+def _flops(call: Call) -> int:
+    inputs = Layer.of(call.tensors, call.options)
+    rows = math.prod(inputs.x.shape[:-1] if inputs.ids is None else inputs.ids.shape)
+    up, down = (2 * rows * math.prod(weight.shape[-2:]) for weight in (inputs.up, inputs.down))
+    if call.options.needs is None:
+        return up + down
+    needs = Layer._make((*call.options.needs, False, False))
+    through_down = needs.x or needs.up or needs.up_bias or needs.weights
+    return up * (needs.x + needs.up) + down * (through_down + needs.down)
+
+
+def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
+    inputs, kept = plan.LayerInputs(*call.tensors), Kept(*results[1:])
+    hidden = kept.hidden if plan.keeps_hidden(inputs) and ctx.needs_input_grad[2] else None
+    if inputs.ids is None:
+        ctx.save_for_backward(*inputs, kept.pre, hidden, None, None)
+    else:
+        routed = *inputs[:6], kept.rows, kept.sizes, *inputs[8:]
+        ctx.save_for_backward(*routed, kept.pre, None, kept.slots, kept.row_weights)
+
+
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    needs, saved = ctx.needs_input_grad[:_DIFFERENTIABLE], ctx.saved_tensors
+    # Unless the graph is retained, the pre-activation's gradient may overwrite it.
+    spare = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+    grads = layer_backward((*saved, grad), ctx.options._replace(needs=needs), spare=spare)
+    if spare:
+        increment_version(saved[len(LAYER.inputs)])
+    return [x if needed else None for x, needed in zip(grads, needs, strict=True)]
+
+
+def _save_backward(ctx: Any, call: Call, _: object) -> None:
+    *inputs, _, _, slots, _, grad = call.tensors
+    ctx.save_for_backward(*inputs, slots, grad)
+
+
+def _second_derivative(ctx: Any, *cotangents: Any) -> list[Tensor | None]:
+    """What was kept lies outside the graph, so this runs the layer again, a step at a time."""
+    *inputs, slots, grad = ctx.saved_tensors
+    options = ctx.options
+    steps = Composed(options.backend, None if slots is None else (slots, *inputs[6:8]))
+    free = [i for i in range(_DIFFERENTIABLE) if options.needs[i] or ctx.needs_input_grad[i]]
+    given = [i for i in free if options.needs[i] and cotangents[i] is not None]
+
+    def run(*leaves: Tensor) -> Tensor:
+        tensors = [leaves[free.index(i)] if i in free else x for i, x in enumerate(inputs)]
+        return plan.forward(steps, Layer.of(tensors, options), options.activation)[0]
+
+    def gradients(grad: Tensor, *leaves: Tensor) -> list[Tensor]:
+        every = torch.func.vjp(run, *leaves)[1](grad)
+        return [every[free.index(i)] for i in given]
+
+    first, pull_back = torch.func.vjp(gradients, grad, *(inputs[i] for i in free))[:2]
+    grad_grad, *rest = pull_back(
+        [cotangents[i].to(x.dtype) for i, x in zip(given, first, strict=True)]
+    )
+    places = range(len(LAYER_BACKWARD.inputs) - 1)
+    return [*(rest[free.index(i)] if i in free else None for i in places), grad_grad]
+
+
+layer = Op(
+    "layer", LAYER, 1 + len(Kept._fields), _fake_forward, Derivative(_save, _backward), _flops
+)
+layer_backward = Op(
+    "layer_backward",
+    LAYER_BACKWARD,
+    _DIFFERENTIABLE,
+    _fake_backward,
+    Derivative(_save_backward, _second_derivative, _DIFFERENTIABLE),
+    _flops,
+)

@@ -1,0 +1,93 @@
+"""Defines custom ops, and says when a call must pass through torch's dispatcher."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    record: Callable[[Callable[..., Any], tuple[Any, ...]], Any] | None = None,
+) -> Any:
+    """Returns the op. It has no forward mode.
+
+    If an input needs a gradient, `record` is called with the op below autograd, and the arguments.
+    """
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.grouped_gemm, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+
+    def below_autograd(*arguments: Any) -> Any:
+        # Below views too: a result that is a slice of a temporary must allow in-place changes.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return op(*arguments)
+
+    def under_transforms(*arguments: Any) -> Any:
+        """A Function turns both modes off, but the transforms outside this one still need them."""
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return below_autograd(*arguments)
+
+    def kernel(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"grouped_gemm::{name} has no forward-mode derivative, which jvp, jacfwd and "
+                "forward_ad need; expected reverse mode"
+            )
+        if not needs_gradient(arguments):
+            return below_autograd(*arguments)
+        if record is None:
+            raise ValueError(
+                f"an input requires grad, but {name} has no autograd; expected no_grad()"
+            )
+        # As torch's own ops do, it records itself for one of torch.func's levels at a time.
+        transformed = torch._C._are_functorch_transforms_active()
+        with enable_single_level_autograd_function() if transformed else nullcontext():
+            return record(under_transforms if transformed else below_autograd, arguments)
+
+    _LIBRARY.impl(name, kernel, "Autograd")
+    return op
+
+
+def needs_gradient(arguments: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for x in arguments:
+            if x is not None and getattr(x, "requires_grad", False):
+                return True
+    return False
+
+
+def needs_dispatcher(tensors: Sequence[Any]) -> bool:
+    """Whether a mode, a transform, a tracer or the profiler is watching, or a tensor is special."""
+    c = torch._C
+    if (
+        torch.compiler.is_compiling()
+        or c._len_torch_dispatch_stack()
+        or c._is_torch_function_mode_enabled()
+        or c._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or c._is_tracing()
+        or c._autograd._profiler_enabled()
+    ):
+        return True
+    for x in tensors:
+        # Meta tensors, and the zeros that autograd keeps no memory for, have no address.
+        if x is not None and not (
+            type(x) in _PLAIN and c._has_storage(x) and x.data_ptr() and not x.is_neg()
+        ):
+            return True
+    return tensors[0] is None
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None

@@ -1,0 +1,154 @@
+"""A schedule as a custom op, which an eager call reaches without torch's dispatcher."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from grouped_gemm import plan
+from grouped_gemm.autograd._library import define, needs_dispatcher, needs_gradient
+from grouped_gemm.plan import Options, Schedule
+from grouped_gemm.steps import Activation
+
+# The Activation's fields, the rest of Options, and two that the op adds.
+_OPTIONS = (
+    "str? activation, str gate_order, float alpha, float? limit, float up_offset, str? backend, "
+    "int[]? packing, int[]? down_packing, bool trans_a, bool trans_b, bool accumulate, "
+    "ScalarType? dtype, int[]? order, bool[]? needs, str? move, bool owned, int experts, "
+    "bool keep, SymInt? count"
+)
+
+
+class Call(NamedTuple):
+    tensors: Sequence[Any]
+    options: Options
+    keep: bool  # set when autograd records the call, which no caller can know: vmap hides
+    # requires_grad, and an exported program outlives it
+    rows: Any
+
+
+class Derivative(NamedTuple):
+    save: Callable[[Any, Call, Sequence[Any]], None]  # of ctx, the call and its results
+    backward: Callable[..., Sequence[Any]]  # of ctx and gradients; may stop after the last it has
+    results: int = 1  # the others are only for `backward`
+
+
+class Op:
+    def __init__(
+        self,
+        name: str,
+        schedule: Schedule,
+        results: int,
+        fake: Callable[[Call], Sequence[Any]],
+        derivative: Derivative | None = None,
+        flops: Callable[[Call], int] | None = None,
+    ) -> None:
+        """An op with no results writes to its last input. An absent result is None to `fake`."""
+        self.schedule, self.results, self.derivative = schedule, results, derivative
+        inputs = [f"Tensor? {each}" for each in schedule.inputs]
+        if results == 0:
+            inputs[-1] = f"Tensor(a!) {schedule.inputs[-1]}"
+        self.op = define(
+            f"{name}({', '.join(inputs)}, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})",
+            functools.partial(self._dispatched, self._run),
+            functools.partial(self._dispatched, fake),
+            derivative and self._record,
+        )
+        if derivative is not None:
+            self._apply = _recorder(name, derivative)
+        if flops is not None:
+            register = register_flop_formula(self.op.overloadpacket, get_raw=True)
+            register(lambda *arguments, **_: flops(self._decode(arguments)))
+
+    def __call__(
+        self,
+        tensors: Sequence[Any],
+        options: Options,
+        check: Any = None,
+        rows: Any = None,
+        spare: bool = False,
+    ) -> Sequence[Any]:
+        """The last three are as for plan.run."""
+        if not needs_dispatcher(tensors):
+            if not needs_gradient(tensors):
+                return plan.run(self.schedule, tensors, options, False, spare, rows, check)
+            if self.derivative is not None:
+                run = functools.partial(
+                    plan.run, self.schedule, tensors, options, True, spare, rows, check
+                )
+                return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
+        if check is not None:
+            check()
+        results = self.op(*tensors, *encode(options), False, rows)
+        return [results] if self.results == 1 else results
+
+    def _run(self, call: Call) -> Sequence[Any]:
+        return plan.run(self.schedule, call.tensors, call.options, call.keep, rows=call.rows)
+
+    def _dispatched(self, function: Callable[[Call], Sequence[Any]], *arguments: Any) -> Any:
+        """An op's result cannot be absent, so an empty tensor stands for it."""
+        results = function(self._decode(arguments))[: self.results]
+        filled = tuple([arguments[0].new_empty(0) if x is None else x for x in results])
+        return filled[0] if self.results == 1 else filled or None
+
+    def _record(self, op: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        def run() -> Sequence[Any]:
+            results = op(*arguments[:-2], True, arguments[-1])
+            return [results] if self.results == 1 else results
+
+        call = self._decode(arguments)._replace(keep=True)
+        results = self._apply(*call.tensors, call, run, False)
+        return results[0] if self.results == 1 else results
+
+    def _decode(self, arguments: Sequence[Any]) -> Call:
+        count = len(self.schedule.inputs)
+        rest: Any = [tuple(x) if isinstance(x, list) else x for x in arguments[count + 5 : -2]]
+        options = Options(_activation(*arguments[count : count + 5]), *rest)
+        return Call(arguments[:count], options, *arguments[-2:])
+
+
+def encode(options: Options) -> tuple[Any, ...]:
+    a = options.activation
+    fields = (
+        (None, "", 1.0, None, 0.0)
+        if a is None
+        else (a.name, a.order, a.alpha, a.limit, a.up_offset)
+    )
+    return *fields, *options[1:]
+
+
+@functools.lru_cache
+def _activation(
+    name: str | None, order: str, alpha: float, limit: float | None, up_offset: float
+) -> Activation | None:
+    if name is None:
+        return None
+    return Activation(name, order=order, alpha=alpha, limit=limit, up_offset=up_offset)
+
+
+def _recorder(name: str, derivative: Derivative) -> Callable[..., Any]:
+    """The `apply` of a Function of the tensors, the Call, what runs it, and whether it is eager."""
+    save, differentiate, count = derivative
+
+    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
+        call, run, ctx.eager = arguments[-3:]
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            results = run()
+        ctx.options = call.options
+        ctx.set_materialize_grads(False)
+        save(ctx, call, results)
+        if ctx.eager:
+            return tuple(results[:count])
+        ctx.mark_non_differentiable(*results[count:])
+        return tuple(results)
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        given = any(x is not None for x in grads[:count])
+        results = differentiate(ctx, *grads[:count]) if given else ()
+        return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
+    return super(torch.autograd.Function, function).apply  # less what torch adds for torch.func

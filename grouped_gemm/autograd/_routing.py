@@ -1,0 +1,80 @@
+"""The routing steps as ops of their own. csrc/routing/routing.hpp says what they compute."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.autograd._op import Call, Derivative, Op
+from grouped_gemm.plan import MOVE, SORT, MoveInputs, Options
+from grouped_gemm.runtime.checks import weight_dtype
+
+
+def sort_slots(ids: Tensor, experts: int, backend: str | None) -> Sequence[Tensor]:
+    """Each sorted row's slot, each slot's sorted row in the shape of `ids`, and the sizes."""
+    return _sort((ids,), Options(backend=backend, experts=experts))
+
+
+def gather(
+    x: Tensor, rows: Tensor, weights: Tensor | None, count: int, owned: bool, backend: str | None
+) -> Tensor:
+    """[T, H] -> [count, H]. `owned` promises that each of those rows belongs to a slot."""
+    options = Options(backend=backend, move="gather", owned=owned)
+    return _move((rows, x, None, weights), options, rows=count)[0]
+
+
+def combine(
+    x: Tensor, rows: Tensor, weights: Tensor | None, owned: bool, backend: str | None
+) -> Tensor:
+    """[count, H] -> [T, H]."""
+    return _move((rows, None, x, weights), Options(backend=backend, move="combine", owned=owned))[0]
+
+
+def dots(tokens: Tensor, ordered: Tensor, rows: Tensor, backend: str | None) -> Tensor:
+    """[T, H] and [count, H] -> [T, k], in the type of the weights."""
+    options = Options(backend=backend, move="dots", owned=False)
+    return _move((rows, tokens, ordered, None), options)[0]
+
+
+def _fake_sort(call: Call) -> list[Tensor]:
+    (ids,) = call.tensors
+    shapes = (ids.numel(),), ids.shape, (call.options.experts,)
+    return [ids.new_empty(shape, dtype=torch.int32) for shape in shapes]
+
+
+def _fake_move(call: Call) -> list[Tensor]:
+    rows, tokens, ordered, _ = call.tensors
+    if call.options.move == "gather":
+        return [tokens.new_empty(call.rows, tokens.shape[-1])]
+    if call.options.move == "combine":
+        return [ordered.new_empty(*rows.shape[:-1], ordered.shape[1])]
+    return [tokens.new_empty(rows.shape, dtype=weight_dtype(tokens.dtype))]
+
+
+def _save(ctx: Any, call: Call, _: object) -> None:
+    """Each of the three is needed only for the others' gradients."""
+    rows, *three = call.tensors
+    needs = ctx.needs_input_grad[1:4]
+    ctx.count = call.rows if three[1] is None else three[1].shape[0]
+    ctx.save_for_backward(
+        rows, *(x if sum(needs) > needs[i] else None for i, x in enumerate(three))
+    )
+
+
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    """The three moves are the three derivatives of one sum over tokens, rows and weights."""
+    options, needs = ctx.options, MoveInputs(*ctx.needs_input_grad[:4])
+    place = {"gather": "ordered", "combine": "tokens", "dots": "weights"}[options.move]
+    rows, tokens, ordered, weights = MoveInputs(*ctx.saved_tensors)._replace(**{place: grad})
+    rest = options.owned, options.backend
+    return [
+        None,
+        combine(ordered, rows, weights, *rest) if needs.tokens else None,
+        gather(tokens, rows, weights, ctx.count, *rest) if needs.ordered else None,
+        dots(tokens, ordered, rows, options.backend) if needs.weights else None,
+    ]
+
+
+_sort = Op("sort", SORT, 3, _fake_sort)
+_move = Op("move", MOVE, 1, _fake_move, Derivative(_save, _backward))

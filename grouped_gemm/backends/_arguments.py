@@ -1,0 +1,39 @@
+"""What several launchers take, as csrc/grouped_gemm/runtime/arguments.hpp reads it."""
+
+from typing import Any
+
+from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, parts
+
+
+def of_product(product: Product) -> dict[str, Any]:
+    names = "a", "sizes", "out", "bias", "trans_a", "accumulate"
+    arguments = {name: getattr(product, name) for name in names}
+    arguments |= of_weight(product.b) if isinstance(product.b, Quantized) else {"b": product.b}
+    if product.gather is not None:
+        arguments |= {"slots": product.gather.slots, "top_k": product.gather.rows.shape[1]}
+    return arguments if product.epilogue is None else arguments | of_epilogue(product.epilogue)
+
+
+def of_epilogue(step: Activate | Differentiate) -> dict[str, Any]:
+    arguments = step._asdict()
+    return parts(arguments.pop("activation")) | arguments
+
+
+def of_weight(weight: Quantized) -> dict[str, Any]:
+    values, scales, zeros, _ = weight.parts
+    for part in (values, scales, zeros):
+        if part is not None and not (part.is_contiguous and part.starts_aligned):
+            raise ValueError(
+                "the QuantizedWeight has a buffer that is strided or does not start on 16 bytes; "
+                "expected its own, or clones"
+            )
+    packing = weight.packing
+    return {
+        "values": values,
+        "scales": scales,
+        "zeros": zeros,
+        "features": packing.n,
+        "depth": packing.k,
+        "bits": packing.bits,
+        "group_shift": (packing.group_size or 2**30).bit_length() - 1,
+    }

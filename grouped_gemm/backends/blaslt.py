@@ -1,0 +1,58 @@
+"""The `blaslt` back end: one cuBLASLt or hipBLASLt call per expert, in C++."""
+
+import torch
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import quantized, torch_loop
+from grouped_gemm.runtime import Machine
+from grouped_gemm.steps import Activate, Builder, Product, Quantized
+
+READS_SIZES_ON_HOST = True
+DTYPES = torch_loop.DTYPES
+_ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}
+
+
+def unavailability(machine: Machine) -> str | None:
+    if not machine.is_gpu:
+        return f"it needs a GPU, and the device is {machine.device}"
+    return machine.build_fault()
+
+
+def refusal(product: Product, machine: Machine) -> str | None:
+    step, dtype = product.epilogue, product.a.dtype
+    if isinstance(product.b, Quantized):
+        return quantized.UNSUPPORTED
+    if not machine.is_nvidia and dtype == torch.float64:
+        return "hipBLASLt has no float64"
+    if machine.is_nvidia and dtype == torch.bfloat16 and machine.sm < 80:
+        return f"it takes bfloat16 from sm_80 on, and this GPU is sm_{machine.sm}"
+    if product.gather is not None:
+        return "the library has no gathering load"
+    if step is None:
+        return None
+    if not isinstance(step, Activate) or step.pre is not None or step.row_weights is not None:
+        return "its epilogues serve only inference, with no row weights"
+    # The library's GELU is only as precise as 16 bits need.
+    name = step.activation.name
+    if name not in _ACTIVATIONS or (name != "relu" and product.out.dtype.itemsize > 2):
+        return f"the library has no epilogue for {name} in {product.out.dtype}"
+    return None
+
+
+def lower(builder: Builder, product: Product) -> None:
+    if product.depth == 0:  # nothing to multiply, and the libraries take no empty matrix
+        return torch_loop.lower(builder, product)
+    name, bias = epilogue(product), product.bias
+    if bias is not None:
+        bias = alignment.aligned(builder, bias, dtype=product.out.dtype)
+    product = alignment.with_inputs(builder, product._replace(bias=bias, epilogue=None), True)
+    with alignment.with_output(builder, product) as ready:
+        named = arguments.of_product(ready)
+        builder.launch("blaslt.product", **named, epilogue=name, tf32=builder.tf32)
+
+
+def epilogue(product: Product) -> str:
+    """The library's name for the bias and the activation."""
+    names = [_ACTIVATIONS[product.epilogue.activation.name]] if product.epilogue else []
+    return "_".join(names + ["BIAS"] * (product.bias is not None)) or "DEFAULT"

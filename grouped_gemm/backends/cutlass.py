@@ -1,0 +1,44 @@
+"""The `cutlass` back end, for sm_80 and newer: CUTLASS's grouped kernel, and our warp-level one."""
+
+import torch
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import quantized
+from grouped_gemm.runtime import Machine
+from grouped_gemm.steps import Builder, Product, Quantized
+
+READS_SIZES_ON_HOST = False
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+
+
+def unavailability(machine: Machine) -> str | None:
+    return machine.nvidia_fault(80)
+
+
+def refusal(product: Product, machine: Machine) -> str | None:
+    if isinstance(product.b, Quantized):
+        return quantized.refusal(product)
+    return "it fuses nothing" if product.gather or product.epilogue else None
+
+
+def lower(builder: Builder, product: Product) -> None:
+    if isinstance(product.b, Quantized):
+        return _lower_quantized(builder, product)
+    with alignment.with_whole_vectors(builder, product) as whole:
+        whole, bias = alignment.with_inputs(builder, whole), whole.bias
+        # The epilogue adds one matrix, of the output's type: the bias, or else the old output.
+        if bias is not None:
+            whole = whole._replace(bias=alignment.aligned(builder, bias, dtype=whole.out.dtype))
+        with alignment.with_output(builder, whole, bias is None or not whole.accumulate) as ready:
+            builder.launch("cutlass.product", **arguments.of_product(ready))
+
+
+def _lower_quantized(builder: Builder, product: Product) -> None:
+    out = target = product.out
+    if product.accumulate or not out.is_contiguous:
+        target = builder.empty(out.shape, out.dtype)
+    ready = quantized.with_input(builder, product)._replace(out=target, accumulate=False)
+    builder.launch("cutlass.quantized", **arguments.of_product(ready))
+    if target is not out:
+        builder.copy(target, out, product.accumulate)

@@ -1,0 +1,69 @@
+"""The `grouped_mm` back end: torch's own grouped op, which has kernels for sm_90 and sm_100.
+
+That op checks no sizes, leaves unused rows unwritten, and on sm_100 gives an empty expert a weight
+gradient of garbage (pytorch/pytorch#172439). Two small kernels around it mend all three.
+"""
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import quantized
+from grouped_gemm.runtime import Machine
+from grouped_gemm.steps import Builder, Product, Quantized
+
+READS_SIZES_ON_HOST = False
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
+_MAX_EXPERTS = 1023
+
+
+def unavailability(machine: Machine) -> str | None:
+    if fault := machine.nvidia_fault(90, 103):
+        return fault
+    cuda, release = (".".join(map(str, x)) for x in (machine.torch_cuda, machine.torch_version))
+    if machine.sm == 103 and machine.torch_cuda < (12, 9):
+        return f"on sm_103 it needs a torch built with CUDA 12.9 or newer, not {cuda}"
+    return (
+        None if machine.torch_version >= (2, 9) else f"it needs torch 2.9 or newer, not {release}"
+    )
+
+
+def refusal(product: Product, machine: Machine) -> str | None:
+    if isinstance(product.b, Quantized):
+        return quantized.UNSUPPORTED
+    if product.bias is not None:
+        return "torch's op has no bias"
+    if product.out.dtype != torch.bfloat16:
+        return f"torch's op has no {product.out.dtype} output"
+    if product.experts > _MAX_EXPERTS:
+        return f"torch's op takes at most {_MAX_EXPERTS} experts, not {product.experts}"
+    return "it fuses nothing" if product.gather or product.epilogue else None
+
+
+def lower(builder: Builder, product: Product) -> None:
+    if builder.is_empty(product.a) or builder.is_empty(product.b):
+        if not product.accumulate:
+            builder.run(Tensor.zero_, product.out)
+        return
+    with alignment.with_whole_vectors(builder, product) as whole:
+        whole = alignment.with_inputs(builder, whole, distinct_lines=True)
+        usable = whole.out.is_contiguous and not whole.accumulate
+        with alignment.with_output(builder, whole, usable) as ready:
+            ends = builder.empty([product.experts], torch.int32)
+            named = arguments.of_product(ready)
+            builder.launch("grouped_mm.find_ends", **named | {"out": None}, ends=ends)
+            builder.produce(ready.out, _grouped_mm, ready.a, ready.b, ends, ready.trans_a)
+            builder.launch("grouped_mm.zero_gaps", **named, ends=ends)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor, trans_a: bool) -> Tensor:
+    a, b = _with_checkable_strides(a), _with_checkable_strides(b)
+    return torch._grouped_mm(a.mT if trans_a else a, b, offs=ends)
+
+
+def _with_checkable_strides(x: Tensor) -> Tensor:
+    """A dimension of size 1 may have any stride, but torch's op checks it like the others."""
+    if x.shape[0] > 1:
+        return x
+    return x.as_strided(x.shape, (x.numel(), *x.stride()[1:]))

@@ -1,0 +1,72 @@
+"""The `hopper` back end: our persistent wgmma kernel for sm_90."""
+
+import torch
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import quantized
+from grouped_gemm.runtime import Machine, layout
+from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quantized, Value
+
+READS_SIZES_ON_HOST = False
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+
+
+def unavailability(machine: Machine) -> str | None:
+    if fault := machine.nvidia_fault(90, 90):
+        return fault
+    return None if machine.has("hopper.product") else machine.not_built_for_it()
+
+
+def refusal(product: Product, machine: Machine) -> str | None:
+    step, dtype = product.epilogue, product.a.dtype
+    if product.gather is not None:
+        if step is None and not product.trans_a:
+            return "a plain product has no gathering load"
+        if product.a.padding or product.depth == 0:
+            return "a gathering load moves whole vectors of 8"
+    if isinstance(product.b, Quantized) and (reason := quantized.refusal(product)):
+        return reason
+    if step is None:
+        return None
+    if product.out.dtype != dtype:
+        return "its epilogues give the inputs' type"
+    if layout.padding(product.out.shape[1] if isinstance(step, Activate) else product.width, dtype):
+        return "its epilogues need a width that is a multiple of 8"
+    if (
+        isinstance(step, Differentiate)
+        and step.grad_bias is not None
+        and not _sums_columns(product)
+    ):
+        return "only a dense product with no gate sums its columns"
+    return None
+
+
+def lower(builder: Builder, product: Product) -> None:
+    of_b = alignment.exchanges(product)
+    if isinstance(product.b, Quantized):
+        name, usable = "quantized", not product.accumulate
+        product = quantized.with_input(builder, product)
+    else:
+        name, usable = _kernel(product), True
+        product = alignment.with_inputs(builder, product)
+    with alignment.with_output(builder, product, usable) as ready:
+        builder.launch(f"hopper.{name}", **arguments.of_product(ready), of_b=of_b)
+
+
+def column_sums(builder: Builder, matrix: Value, out: Value) -> None:
+    """Of all rows, which are whole vectors."""
+    builder.launch("hopper.column_sums", a=alignment.aligned(builder, matrix), out=out)
+
+
+def _kernel(product: Product) -> str:
+    if isinstance(product.epilogue, Differentiate):
+        return "differentiate_dense" if _sums_columns(product) else "differentiate"
+    return "product" if product.epilogue is None else "activate"
+
+
+def _sums_columns(product: Product) -> bool:
+    step = product.epilogue
+    assert isinstance(step, Differentiate)
+    bare = step.row_weights is None and step.scaled is None
+    return product.sizes is None and bare and not step.activation.gated

@@ -1,0 +1,91 @@
+"""The `torch` back end: one torch.mm per expert, on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.runtime import Machine
+from grouped_gemm.steps import Builder, Product, Quantized
+
+READS_SIZES_ON_HOST = True
+DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def unavailability(machine: Machine) -> str | None:
+    return None
+
+
+def refusal(product: Product, machine: Machine) -> str | None:
+    return "it fuses nothing" if product.gather or product.epilogue else None
+
+
+def lower(builder: Builder, product: Product) -> None:
+    b, rest = product.b, (product.a, product.sizes, product.bias, product.out, product.accumulate)
+    if product.trans_a:
+        builder.run(_outer_loop, product.a, b, product.sizes, product.out, product.accumulate)
+    elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
+        result = builder.empty(product.out.shape, product.out.dtype)
+        lower(builder, product._replace(out=result, accumulate=False))
+        builder.copy(result, product.out, accumulate=True)
+    elif isinstance(b, Quantized):
+        builder.run(_quantized_loop, *b.parts, b.packing, b.transposed, *rest)
+    else:
+        builder.run(_loop, b, *rest)
+
+
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+    """Autocast leaves these in-place and out= calls alone."""
+    if a.dtype != out.dtype:  # widening is exact, so the output gets the unrounded sum
+        a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
+    if bias is not None:
+        torch.addmm(out + bias if accumulate else bias, a, b, out=out)
+    elif accumulate:
+        out.addmm_(a, b)
+    else:
+        torch.mm(a, b, out=out)
+
+
+def _loop(b: Tensor, *rest: Any) -> None:
+    _each_expert(b.__getitem__, *rest)
+
+
+def _quantized_loop(*arguments: Any) -> None:
+    """Dequantises an expert at a time."""
+    packing, transposed, a, *rest = arguments[4:]
+    weight = packing.holding(*arguments[:4])
+
+    def matrix(expert: int) -> Tensor:
+        plain = weight.matrix(expert).dequantize(a.dtype)[0]
+        return plain.T if transposed else plain
+
+    _each_expert(matrix, a, *rest)
+
+
+def _each_expert(
+    matrix: Callable[[int], Tensor],
+    a: Tensor,
+    sizes: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: bool,
+) -> None:
+    counts = [len(a)] if sizes is None else sizes.tolist()
+    used = sum(counts)
+    if not accumulate:
+        out[used:].zero_()
+    groups = zip(a[:used].split(counts), out[:used].split(counts), strict=True)
+    for expert, (rows, result) in enumerate(groups):
+        if counts[expert]:
+            multiply(
+                rows, matrix(expert), None if bias is None else bias[expert], result, accumulate
+            )
+
+
+def _outer_loop(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor, accumulate: bool) -> None:
+    counts = sizes.tolist()
+    used = sum(counts)
+    groups = zip(a[:used].mT.split(counts, 1), b[:used].split(counts), out, strict=True)
+    for left, right, result in groups:
+        multiply(left, right, None, result, accumulate)

@@ -1,0 +1,78 @@
+"""What mlp and moe share: their checks, and their call of the layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm import autograd, plan
+from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
+from grouped_gemm.plan import Layer, Options
+from grouped_gemm.quant import as_arguments
+from grouped_gemm.runtime import checks as check
+
+
+def run(
+    checks: Callable[[Layer, Any, str | None], None],
+    layer: Layer,
+    activation: ActivationLike,
+    backend: str | None,
+) -> Tensor:
+    """`layer` holds the arguments as they were given."""
+    function, x, weights = resolve(activation), layer.x, layer.weights
+    if isinstance(x, Tensor) and check.autocast_dtype(x) is not None:
+        if isinstance(weights, Tensor) and weights.dtype == x.dtype != torch.float64:
+            weights = weights.float()
+        layer = Layer._make((*check.autocast(*layer[:5]), weights, layer.ids, layer.sizes))
+    (up, *up_parts), packing = as_arguments(layer.up)
+    (down, *down_parts), down_packing = as_arguments(layer.down)
+    tensors = layer.x, up, down, *layer[3:], *up_parts, *down_parts
+    if isinstance(function, Activation):
+        options = Options(function, backend, packing, down_packing)
+        return autograd.layer(tensors, options, partial(checks, layer, function, backend))[0]
+
+    checks(layer, function, backend)
+    layer = Layer.of(tensors, Options(None, backend, packing, down_packing))
+    checked = partial(_activate, function, layer.down.shape[-1])
+    return plan.forward(autograd.Composed(backend), layer, checked)[0]
+
+
+def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> Tensor:
+    hidden = function(pre)
+    if hidden.shape[-1] != width:
+        raise ValueError(
+            f"activation returned width {hidden.shape[-1]}; expected down's I = {width}"
+        )
+    return hidden
+
+
+def check_parameters(layer: Layer, activation: Any, backend: str | None, grouped: bool) -> None:
+    x, up, down, up_bias, down_bias = layer[:5]
+    check.operands(x, {"x": x, "up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias})
+    plan.forced_backend(backend)
+    if x.dim() == 0:
+        raise ValueError("x has shape []; expected [..., H]")
+    hidden = ("H", x.shape[-1])
+    check.shape(
+        "down",
+        down,
+        [("E", None), hidden, ("I", None)] if grouped else [("out", None), ("I", None)],
+    )
+    experts = [("E", down.shape[0])] if grouped else []
+    if not isinstance(activation, Activation):
+        width: tuple[str, int | None] = ("width", None)
+    else:
+        width = ("2I", 2 * down.shape[-1]) if activation.gated else ("I", down.shape[-1])
+    check.shape("up", up, [*experts, width, hidden])
+    if up_bias is not None:
+        check.shape("up_bias", up_bias, [*experts, (width[0], up.shape[-2])])
+    if down_bias is not None:
+        check.shape("down_bias", down_bias, [*experts, ("H" if grouped else "out", down.shape[-2])])
+
+
+def check_weights(name: str, layer: Layer, shape: list[tuple[str, int]]) -> None:
+    check.tensor(name, layer.weights, (torch.float32, layer.x.dtype))
+    check.device(name, layer.weights, layer.x.device)
+    check.shape(name, layer.weights, shape)

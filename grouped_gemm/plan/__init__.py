@@ -1,0 +1,42 @@
+"""From a call to its launches: the Spec, the schedules, the chooser, and the cache of plans."""
+
+from grouped_gemm.plan._cache import clear, describe, run
+from grouped_gemm.plan._chooser import choose
+from grouped_gemm.plan._layer import (
+    LAYER,
+    LAYER_BACKWARD,
+    Kept,
+    Layer,
+    LayerInputs,
+    forward,
+    keeps_hidden,
+)
+from grouped_gemm.plan._plan import Plan
+from grouped_gemm.plan._rules import default_backends, forced_backend
+from grouped_gemm.plan._single import MOVE, PRODUCT, SORT, MoveInputs, ProductInputs
+from grouped_gemm.plan._spec import Options, Schedule, Spec
+
+__all__ = [
+    "LAYER",
+    "LAYER_BACKWARD",
+    "MOVE",
+    "PRODUCT",
+    "SORT",
+    "Kept",
+    "Layer",
+    "LayerInputs",
+    "MoveInputs",
+    "Options",
+    "Plan",
+    "ProductInputs",
+    "Schedule",
+    "Spec",
+    "choose",
+    "clear",
+    "default_backends",
+    "describe",
+    "forced_backend",
+    "forward",
+    "keeps_hidden",
+    "run",
+]

@@ -1,0 +1,285 @@
+"""Chooses who runs each of a schedule's steps, and which are fused. It touches no device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.backends import BACKENDS, blaslt, dense, hopper, passes, quantized, torch_steps
+from grouped_gemm.backends import sizes as group_sizes
+from grouped_gemm.plan import _rules as rules
+from grouped_gemm.plan._plan import Plan
+from grouped_gemm.plan._spec import Spec
+from grouped_gemm.runtime import Machine, layout
+from grouped_gemm.runtime.checks import MAX_DIMENSION
+from grouped_gemm.steps import (
+    ROWS,
+    Activate,
+    Activation,
+    Builder,
+    Differentiate,
+    Product,
+    Quantized,
+    Routing,
+    Value,
+)
+
+
+def choose(spec: Spec, rows: int, machine: Machine) -> Plan:
+    """The plan for that many rows. It says for which other counts it is the same."""
+    chooser = Chooser(spec, rows, machine)
+    outputs = spec.schedule.write(chooser, spec.values(), spec.options)
+    return Plan.of(spec, chooser.builder, outputs, chooser.warnings)
+
+
+class Chooser:
+    """A schedule calls one of its public methods for each step."""
+
+    def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
+        self.spec, self.machine = spec, machine
+        self.builder = Builder(len(spec.operands), rows, spec.tf32)
+        self.within_limit = self.builder.rows_pass(lambda rows: rows <= MAX_DIMENSION)
+        self.forced = rules.forced_backend(spec.options.backend, spec.default_backend)
+        refusal = rules.against_step_kernels(machine, self.forced) or passes.unavailability(machine)
+        self.passes = passes.Passes(self.builder, machine, refusal)
+        self.warnings: list[str] = []
+        self._gathered: dict[Value, Value] = {}
+        self._sizes: dict[bool, Value] = {}  # by whether they are on the host
+
+    def sort(
+        self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
+    ) -> tuple[Routing, Value, Value | None]:
+        check = self.spec.blocking or not self.machine.is_gpu
+        return self.passes.sort(ids, weights, experts, dtype, check)
+
+    def gathered(self, tokens: Value, routing: Routing | None) -> Value:
+        """By a pass, which later products then share."""
+        if routing is not None and tokens not in self._gathered:
+            self._gathered[tokens] = self.passes.gather(tokens, routing.rows)
+        return self._gathered.get(tokens, tokens)
+
+    def combine(self, ordered: Value, routing: Routing, row_weights: Value | None) -> Value:
+        return self.passes.combine(ordered, routing.rows, row_weights, by_row=True)
+
+    def convert(self, x: Value, dtype: torch.dtype) -> Value:
+        return self.builder.contiguous(x, dtype)
+
+    def weigh(self, x: Value, weights: Value, sizes: Value | None, dtype: torch.dtype) -> Value:
+        out = x if x.dtype == dtype else self.builder.empty(x.shape, dtype)
+        self.builder.run(torch_steps.weigh, x, weights, sizes, out)
+        return out
+
+    def gradient_of(self, x: Value) -> Value:
+        """Room for it, with the dimensions in the same order in memory."""
+        return self.builder.empty(x.shape, x.dtype, layout.memory_order(x.strides))
+
+    def product(
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        bias: Value | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Value:
+        out = self.builder.empty((a.shape[0], b.shape[-1]), dtype or a.dtype)
+        self.multiply(Product(a, _stack(b), sizes, out, bias and _stack(bias, 2)))
+        return out
+
+    def outer(
+        self, a: Value, b: Value, sizes: Value | None, out: Value, routing: Routing | None
+    ) -> Value:
+        self.multiply(Product(a, b, sizes, _stack(out), trans_a=True, gather=routing))
+        return out
+
+    def activated(
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        bias: Value | None,
+        activation: Activation,
+        row_weights: Value | None = None,
+        routing: Routing | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Value, Value | None]:
+        """Gives the pre-activation too, if it is to be kept."""
+        rows, width, dtype = ROWS if routing else a.shape[0], b.shape[-1], dtype or a.dtype
+        out = self.builder.empty((rows, width // (1 + activation.gated)), dtype)
+        pre = self.builder.empty((rows, width), dtype) if self.spec.keep else None
+        step, bias = Activate(activation, row_weights, pre), bias and _stack(bias, 2)
+        self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, epilogue=step))
+        return out, pre
+
+    def activate(self, pre: Value, activation: Activation, row_weights: Value | None) -> Value:
+        out = self.builder.empty((pre.shape[0], pre.shape[1] // (1 + activation.gated)), pre.dtype)
+        self.passes.activate(Activate(activation, row_weights), pre, out)
+        return out
+
+    def differentiated(
+        self, a: Value, b: Any, sizes: Value | None, step: Differentiate, routing: Routing | None
+    ) -> Value:
+        """The pre-activation's gradient, which takes its place if that is spare."""
+        out = step.pre if self.spec.spare else self.builder.empty(step.pre.shape, a.dtype)
+        self.multiply(Product(a, _stack(b), sizes, out, gather=routing, epilogue=step))
+        return out
+
+    def column_sums(self, x: Value, weights: Value | None, sizes: Value | None, out: Value) -> None:
+        """Each group's sum of its weighted rows."""
+        if sizes is not None:  # a bias is the weight of an input that is always 1
+            column = self.builder.empty_aligned((x.shape[0], 1), x.dtype)
+            if weights is None:
+                self.builder.run(Tensor.fill_, column, 1)
+            else:
+                self.builder.copy(weights.unsqueeze(1), column)
+            self.outer(column, x, sizes, out.unsqueeze(1), None)
+        elif weights or x.padding or self._against_dense("hopper", x) or self.builder.is_empty(x):
+            self.builder.run(torch_steps.column_sums, x, weights, out)
+        else:
+            hopper.column_sums(self.builder, x, out)
+
+    def multiply(self, product: Product) -> None:
+        builder, is_quantized = self.builder, isinstance(product.b, Quantized)
+        named = self.spec.options.backend not in (None, "torch")
+        if product.sizes is None and not is_quantized and not named:
+            return self._multiply_dense(product)
+        name = self._backend(product)
+        if is_quantized and not product.b.transposed and name != "torch":
+            return self._multiply_in_slices(product)
+        backend = BACKENDS[name]
+
+        void = builder.is_empty(product.out) or product.depth == 0 or builder.is_empty(product.b)
+        nothing = "there is nothing to multiply" if void else None
+        if product.epilogue is not None:
+            reason = nothing or backend.refusal(product._replace(gather=None), self.machine)
+            if builder.refused(f"{_step_name(product)} in {name}'s epilogue", reason):
+                return self._split(product)
+        if product.gather is not None:
+            reason = nothing or backend.refusal(product, self.machine)
+            if product.a in self._gathered:
+                reason = "a pass has gathered those rows already"
+            elif name == "hopper" and not reason:
+                reason = rules.against_gathering(builder, product)
+            if builder.refused(f"gather in {name}'s load", reason):
+                product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
+        if product.sizes is not None or not is_quantized:
+            product = product._replace(sizes=self._sizes_for(name, product.sizes))
+        if not builder.is_empty(product.out):
+            backend.lower(builder, product)
+
+    def _backend(self, product: Product) -> str:
+        machine, dtype, is_dense = self.machine, product.a.dtype, product.sizes is None
+        bare = product._replace(gather=None, epilogue=None)
+        if not self.within_limit:
+            raise ValueError(f"x has {self.builder.rows} rows; expected at most {MAX_DIMENSION}")
+        if self.forced is not None:
+            name = self.forced
+            reason = BACKENDS[name].refusal(bare, machine)
+            if reason != quantized.UNSUPPORTED:
+                reason = rules.unfitness(name, machine, dtype) or reason
+            if not reason:
+                return name
+            if self.spec.options.backend is not None or not is_dense:
+                raise ValueError(f"backend {name!r} cannot run this: {reason}")
+
+        for name, reason in rules.default_backends(machine, dtype).items():
+            if name == "hopper" and not reason and isinstance(product.b, Quantized):
+                reason = rules.against_quantized_hopper(self.builder, product)
+            if not self.builder.refused(name, reason or BACKENDS[name].refusal(bare, machine)):
+                break
+        if machine.is_nvidia and machine.sm == 90 and (fault := hopper.unavailability(machine)):
+            self.warnings.append(f"grouped_gemm is not using its fastest kernel, since {fault}.")
+        on_gpu = machine.is_gpu and product.sizes is not None and not product.sizes.on_host
+        if BACKENDS[name].READS_SIZES_ON_HOST and on_gpu:
+            self.warnings.append(
+                f"grouped_gemm is using the per-expert loop {name!r}, which waits for the GPU on "
+                "each call to read batch_sizes. 'cutlass' would read them there, but "
+                f"{rules.unfitness('cutlass', machine, dtype)}."
+            )
+        return name
+
+    def _sizes_for(self, name: str, sizes: Value | None) -> Value:
+        """A call has one set of sizes, which is moved and checked once."""
+        on_host, device = BACKENDS[name].READS_SIZES_ON_HOST, self.machine.device
+        if on_host not in self._sizes and sizes is None:
+            self._sizes[on_host] = group_sizes.one_group(self.builder, device, on_host)
+        elif on_host not in self._sizes and sizes is not None:
+            options = device, name if on_host else None, self.spec.blocking
+            self._sizes[on_host] = group_sizes.prepare(self.builder, sizes, *options)
+        return self._sizes[on_host]
+
+    def _split(self, product: Product) -> None:
+        """Runs the last of the fused steps by itself."""
+        step, out = product.epilogue, product.out
+        assert step is not None
+        if isinstance(step, Differentiate) and step.grad_bias is not None:
+            self.multiply(product._replace(epilogue=step._replace(grad_bias=None)))
+            return self.column_sums(out, None, product.sizes, step.grad_bias)
+        bare = step.pre if isinstance(step, Activate) else step.scaled
+        if bare is None and isinstance(step, Activate) and not step.activation.gated:
+            # In place, it takes half the room in L2.
+            bare = out if self.passes.by_kernel(out.dtype, activates=True) else None
+        bare = bare or self.builder.empty((out.shape[0], product.width), out.dtype)
+        self.multiply(product._replace(out=bare, epilogue=None))
+        if isinstance(step, Activate):
+            self.passes.activate(step, bare, out)
+        else:
+            self.passes.differentiate(step, bare, out)
+
+    def _multiply_in_slices(self, product: Product) -> None:
+        """A quantised weight's input gradient, over one dequantised slice of columns at a time."""
+        builder, weight, out = self.builder, product.b, product.out
+        width, order, step = product.width, weight.parts[3], rules.slice_depth(weight)
+        if order is None and width <= step:
+            plain = quantized.dequantize(builder, weight, 0, width, product.a.dtype)
+            return self.multiply(product._replace(b=plain))
+        if product.epilogue is not None:
+            builder.refused(f"{_step_name(product)} in an epilogue", "the weight comes in slices")
+            return self._split(product)
+        product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
+        sums = out if order is None else builder.empty(out.shape, out.dtype)
+        for start in range(0, width, step):
+            part = sums.narrow(1, start, step)
+            plain = quantized.dequantize(builder, weight, start, part.shape[1], product.a.dtype)
+            self.multiply(product._replace(b=plain, out=part))
+        if order is not None:
+            sizes = product.sizes and self._sizes_for("cutlass", product.sizes)
+            builder.run(quantized.restore_order, sums, order, sizes, out)
+
+    def _multiply_dense(self, product: Product) -> None:
+        builder, a = self.builder, product.a
+        if any(map(builder.is_empty, (a, product.b, product.out))) or not self.within_limit:
+            return self._split(product) if product.epilogue else dense.by_torch(builder, product)
+        not_ours = self._against_dense("hopper", a) or rules.against_small_dense(builder, product)
+        if product.epilogue is None:
+            if builder.refused("blaslt", not_ours or dense.vendor_refusal(product)):
+                return dense.by_torch(builder, product)
+            return dense.by_vendor(builder, product)
+
+        step = _step_name(product)
+        reason = self._against_dense("cutlass", a) or blaslt.refusal(product, self.machine)
+        if not builder.refused(
+            f"{step} in blaslt's epilogue", reason or dense.vendor_refusal(product)
+        ):
+            return dense.by_vendor(builder, product)
+        reason = not_ours or hopper.refusal(product, self.machine)
+        if not builder.refused(f"{step} in hopper's epilogue", reason):
+            return hopper.lower(builder, product)
+        self._split(product)
+
+    def _against_dense(self, like: str, x: Value) -> str | None:
+        """Against a dense path that takes the GPUs and types of that back end."""
+        if self.forced == "torch" or (like == "hopper" and self.forced not in (None, like)):
+            return f"the back end is {self.forced}"
+        return rules.unfitness(like, self.machine, x.dtype)
+
+
+def _stack(x: Any, dims: int = 3) -> Any:
+    """A dense weight or bias as a stack of one."""
+    return x if len(x.shape) == dims else x.unsqueeze(0)
+
+
+def _step_name(product: Product) -> str:
+    step = product.epilogue
+    if isinstance(step, Differentiate) and step.grad_bias is not None:
+        return "column sums"
+    return type(step).__name__.lower()

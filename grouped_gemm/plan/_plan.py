@@ -1,0 +1,107 @@
+"""A plan: what to launch, and when each buffer is made and freed."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from grouped_gemm.plan._spec import Spec
+from grouped_gemm.steps import Builder, Count, Launch, Run, Value
+
+
+class Stage(NamedTuple):
+    """One call: of C++ for a run of launches, or of a function of torch's ops."""
+
+    allocates: list[Value]
+    work: list[Launch] | Run
+    temporaries: dict[Value, int]  # that only these launches use, by region of the scratch
+    frees: list[int]
+
+
+class Plan(NamedTuple):
+    spec: Spec
+    rows: range  # for which it holds
+    buffers: dict[int, Value]
+    stages: list[Stage]
+    outputs: list[int | None]
+    notes: dict[str, int]
+    warnings: list[str]
+
+    @staticmethod
+    def of(
+        spec: Spec, builder: Builder, outputs: Sequence[Value | None], warnings: list[str]
+    ) -> "Plan":
+        results = [x and x.buffer for x in outputs]
+        stages = list(_stages(builder, [x for x in results if x is not None]))
+        rows, buffers = builder.row_range, builder.buffers
+        return Plan(spec, rows, buffers, stages, results, builder.notes, warnings)
+
+    def instructions(self) -> list[Launch | Run]:
+        runs = (x.work if isinstance(x.work, list) else [x.work] for x in self.stages)
+        return list(itertools.chain.from_iterable(runs))
+
+    def __str__(self) -> str:
+        spec, last = self.spec, self.rows[-1]
+        inputs = zip(spec.schedule.inputs, spec.values(), strict=True)
+        lines = [
+            f"{spec.schedule.name}({', '.join(f'{name} {x}' for name, x in inputs if x)})",
+            f"  on {spec.device}, for M from {self.rows.start} to {last}",
+        ]
+        for index, step in enumerate(self.instructions()):
+            lines += [f"    {note}" for note, place in self.notes.items() if place == index]
+            gathers = isinstance(step, Launch) and "top_k" in step.arguments
+            lines.append(f"  {index + 1}. {step.name}" + ", gathering" * gathers)
+        return "\n".join(lines)
+
+
+def _runs(instructions: list[Launch | Run]) -> list[list]:
+    """Launches in a row go together."""
+    runs: list[list] = []
+    for step in instructions:
+        if runs and isinstance(step, Launch) and isinstance(runs[-1][0], Launch):
+            runs[-1].append(step)
+        else:
+            runs.append([step])
+    return runs
+
+
+def _stages(builder: Builder, outputs: list[int]) -> Iterator[Stage]:
+    runs = _runs(builder.instructions)
+    uses = [
+        {x.buffer for step in run for x in step.values()} & builder.buffers.keys() for run in runs
+    ]
+    for index, (run, used) in enumerate(zip(runs, uses, strict=True)):
+        new, done = used.difference(*uses[:index]), used.difference(*uses[index + 1 :], outputs)
+        if isinstance(step := run[0], Run):
+            new -= {step.result.buffer} if step.result else set()
+            yield Stage([builder.buffers[i] for i in sorted(new)], step, {}, sorted(done))
+        else:
+            allocates = [builder.buffers[i] for i in sorted(new - done)]
+            yield Stage(allocates, run, _regions(builder, run, new & done), sorted(done - new))
+    if untouched := set(outputs).difference(*uses):
+        yield Stage([builder.buffers[i] for i in sorted(untouched)], [], {}, [])
+
+
+def _regions(builder: Builder, launches: list[Launch], buffers: set[int]) -> dict[Value, int]:
+    """A temporary takes over the region nearest to its size, of those that have fallen free."""
+    uses = [{x.buffer for x in launch.values()} & buffers for launch in launches]
+    regions: dict[int, int] = {}
+    sizes: list[int] = []
+    free: set[int] = set()
+    for index, used in enumerate(uses):
+        for buffer in sorted(used - regions.keys(), key=lambda i: -_bytes(builder, i)):
+            size = _bytes(builder, buffer)
+            region = min(free, key=lambda i: abs(sizes[i] - size), default=len(sizes))
+            free.discard(region)
+            sizes[region : region + 1] = [max([size, *sizes[region : region + 1]])]
+            regions[buffer] = region
+        free |= {regions[buffer] for buffer in used.difference(*uses[index + 1 :])}
+    return {builder.buffers[buffer]: region for buffer, region in regions.items()}
+
+
+def _bytes(builder: Builder, buffer: int) -> int:
+    """Roughly, since it takes the tokens to be as many as the rows."""
+    x = builder.buffers[buffer]
+    return (
+        math.prod(builder.rows if isinstance(n, Count) else n for n in x.shape) * x.dtype.itemsize
+    )

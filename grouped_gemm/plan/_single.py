@@ -1,0 +1,74 @@
+"""The schedules of the ops that are one step: a product, a sort, or a move of rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from grouped_gemm.plan._chooser import Chooser
+from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, weight
+from grouped_gemm.steps import ROWS, TOKENS, Product
+
+
+class ProductInputs(NamedTuple):
+    a: Any
+    b: Any
+    bias: Any
+    sizes: Any  # without them the product is dense, and b, the bias and a stack have no E
+    b_scales: Any = None
+    b_zeros: Any = None
+    b_order: Any = None
+    out: Any = None
+
+
+class MoveInputs(NamedTuple):
+    """A move takes two of the last three, and gives the other. Absent weights are all 1."""
+
+    rows: Any
+    tokens: Any
+    ordered: Any
+    weights: Any
+
+
+def _product(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    """Gives the result, unless `out` takes it, and the pre-activation, if it is to be kept."""
+    a, b, bias, sizes, *parts, out = values
+    b = weight((b, *parts), options.packing)
+    b = b.mT if options.trans_b else b
+    dtype, pre = out.dtype if out else options.dtype or a.dtype, None
+    if out and not options.activation and not steps.spec.overlapping:
+        steps.multiply(Product(a, b, sizes, out, bias, options.trans_a, options.accumulate))
+        return [None, None]
+    if options.trans_a:
+        shape = (*(sizes.shape if sizes else ()), a.shape[1], b.shape[1])
+        result = steps.outer(a, b, sizes, steps.builder.empty(shape, dtype, options.order), None)
+    elif options.activation:
+        result, pre = steps.activated(a, b, sizes, bias, options.activation, dtype=dtype)
+    else:
+        result = steps.product(a, b, sizes, bias, dtype)
+    if out:
+        steps.builder.copy(result, out, options.accumulate)
+    return [None if out else result, pre]
+
+
+def _sort(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    routing, sizes, _ = steps.sort(values[0], None, options.experts, values[0].dtype)
+    return [*routing, sizes]
+
+
+def _move(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    rows, tokens, ordered, weights = values
+    if options.move == "gather":
+        return [steps.passes.gather(tokens, rows, weights, options.owned)]
+    if options.move == "combine":
+        return [steps.passes.combine(ordered, rows, weights)]
+    return [steps.passes.dots(tokens, ordered, rows)]
+
+
+_PLAIN, _OUTER = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
+PRODUCT = Schedule(
+    "product",
+    ProductInputs._fields,
+    lambda _, options: _OUTER if options.trans_a else _PLAIN,
+    _product,
+)
+SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)
+MOVE = Schedule("move", MoveInputs._fields, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move)

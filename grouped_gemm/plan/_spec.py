@@ -1,0 +1,84 @@
+"""All that decides which kernels a call runs, with no tensor and no row count."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from grouped_gemm.quant.formats import Packing
+from grouped_gemm.steps import ROWS, TOKENS, Activation, Quantized, Value, dense_strides
+
+# What an input's leading dimensions count, besides TOKENS and ROWS. The first input has the tokens.
+FIXED = None
+SLOTS = "slots"  # the tokens, with a row for each element
+
+
+class Options(NamedTuple):
+    """An op's arguments other than tensors. Each op reads the fields that it has a use for."""
+
+    activation: Activation | None = None
+    backend: str | None = None
+    packing: tuple[int, ...] | None = None  # a Packing, if b or up is quantised
+    down_packing: tuple[int, ...] | None = None
+    trans_a: bool = False
+    trans_b: bool = False
+    accumulate: bool = False
+    dtype: torch.dtype | None = None  # the result's
+    order: tuple[int, ...] | None = None  # of the result's dimensions in memory, outermost first
+    needs: tuple[bool, ...] | None = None  # which gradients
+    move: str | None = None  # gather, combine or dots
+    owned: bool = True  # whether each sorted row belongs to a slot
+    experts: int = 0  # to sort by
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """An op's steps."""
+
+    name: str
+    inputs: tuple[str, ...]
+    counts: Callable[[Sequence[Any], Options], Sequence[Any]]  # what each input counts
+    write: Callable[[Any, Sequence[Any], Options], Sequence[Value | None]]  # to a Chooser
+
+
+class Operand(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    starts_aligned: bool
+    counts: Any
+    shape: tuple[int, ...]  # less the dimensions that count
+    # If any do: () for a contiguous tensor, and None for one whose lines are not contiguous.
+    strides: tuple[int, ...] | None
+
+
+class Spec(NamedTuple):
+    schedule: Schedule
+    options: Options
+    operands: tuple[Any, ...]  # each an Operand's fields, or None
+    dims: int  # of the first input
+    keep: bool  # what the backward pass needs
+    spare: bool  # what was kept is not needed again
+    overlapping: bool  # `out` and an input
+    tf32: bool
+    default_backend: str | None  # GROUPED_GEMM_BACKEND
+    blocking: bool  # CUDA_LAUNCH_BLOCKING
+
+    @property
+    def device(self) -> torch.device:
+        return Operand(*self.operands[0]).device
+
+    def values(self) -> list[Value | None]:
+        return [x and self._value(i, Operand(*x)) for i, x in enumerate(self.operands)]
+
+    def _value(self, index: int, x: Operand) -> Value:
+        shape: tuple[Any, ...] = tuple(x.shape)
+        if x.counts is not FIXED:
+            shape = (ROWS if x.counts is ROWS else TOKENS, *shape)
+        strides = () if x.strides is None else x.strides or dense_strides(shape)
+        return Value(index, x.dtype, shape, strides, 0, x.starts_aligned, x.device != self.device)
+
+
+def weight(parts: Sequence[Any], packing: tuple[int, ...] | None) -> Any:
+    """From an op's four arguments for it, of which a plain weight takes the first."""
+    return parts[0] if packing is None else Quantized(tuple(parts), Packing(*packing))

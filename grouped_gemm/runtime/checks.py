@@ -1,0 +1,133 @@
+"""Argument checks and autocast, shared by the ops. An error names what was given and expected."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+INTEGERS = (torch.int32, torch.int64)
+_WEIGHTS = ("b", "weight", "up", "down")
+MAX_EXPERTS = 65_536
+MAX_DIMENSION = 2**30
+
+
+class Shaped(Protocol):
+    """A tensor, or a QuantizedWeight."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def device(self) -> torch.device: ...
+    def dim(self) -> int: ...
+
+
+def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if value.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise TypeError(f"{name} is {value.dtype}; expected {expected}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}; expected a dense tensor")
+
+
+def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) -> None:
+    """`expected` has each dimension's letter, and its size unless that is free."""
+    actual = value.shape
+    if len(actual) == len(expected):
+        for dim, (letter, size) in enumerate(expected):
+            if size is None:
+                limit = MAX_EXPERTS if letter == "E" else MAX_DIMENSION
+                if actual[dim] > limit:
+                    raise ValueError(
+                        f"{name} has {letter} = {actual[dim]}; expected at most {limit}"
+                    )
+            elif actual[dim] != size:
+                break
+        else:
+            return
+    wanted = ", ".join(letter if size is None else f"{letter}={size}" for letter, size in expected)
+    raise ValueError(f"{name} has shape {list(actual)}; expected [{wanted}]")
+
+
+def device(name: str, value: Shaped, expected: torch.device) -> None:
+    if value.device != expected:
+        raise ValueError(f"{name} is on {value.device}; expected {expected}, like the first input")
+
+
+def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:
+    tensor("batch_sizes", value, INTEGERS)
+    shape("batch_sizes", value, [("E", experts)])
+    if value.device != on and value.device.type != "cpu":
+        raise ValueError(f"batch_sizes is on {value.device}; expected the CPU or {on}")
+
+
+def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
+    """Checks tensors that must share a device and a float type. Returns that type.
+
+    `named` starts with `first`. Only biases and the residual may be None. A QuantizedWeight
+    suits any type.
+    """
+    for name, value in named.items():
+        if value is None and name.endswith(("bias", "residual")):
+            continue
+        quantized = not isinstance(value, Tensor) and name in _WEIGHTS and hasattr(value, "packed")
+        if quantized:
+            value.packed()
+        else:
+            tensor(name, value, FLOATS)
+        device(name, value, first.device)
+        if not quantized and value.dtype != first.dtype:
+            raise TypeError(
+                f"{name} is {value.dtype}; expected {first.dtype}, like the first input"
+            )
+    return first.dtype
+
+
+def autocast(*values: Any) -> Sequence[Any]:
+    """As torch.mm would take them. What is no tensor, or no float, is left for the checks."""
+    low = autocast_dtype(values[0]) if isinstance(values[0], Tensor) else None
+    if low is None:
+        return values
+    return [x.to(low) if isinstance(x, Tensor) and x.dtype in FLOATS[:3] else x for x in values]
+
+
+def cast(dtype: torch.dtype, *values: Any) -> list[Any]:
+    """The tensors among them in that type. Tensor.to costs the host more, even to do nothing."""
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype else x for x in values]
+
+
+def result_types(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """That a product of `dtype` may have."""
+    return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
+
+
+def weight_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the routing weights, and of the sums, for data of that type."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def out_dtype(value: torch.dtype | None, allowed: Sequence[torch.dtype]) -> torch.dtype:
+    """The type that was asked for, or else the first."""
+    if value is not None and value not in allowed:
+        raise TypeError(f"out_dtype is {value!r}; expected {' or '.join(map(str, allowed))}")
+    return value or allowed[0]
+
+
+def detached(named: Mapping[str, object], feature: str) -> None:
+    for name, value in named.items():
+        if torch.is_grad_enabled() and getattr(value, "requires_grad", False):
+            raise ValueError(
+                f"{name} requires grad, but {feature} has no autograd; expected detached tensors, "
+                "or a call under torch.no_grad()"
+            )
+
+
+def autocast_dtype(value: Tensor) -> torch.dtype | None:
+    kind = "cuda" if value.is_cuda else value.device.type  # which is slow
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None

@@ -1,0 +1,26 @@
+"""The words that the plan and the back ends share: values, steps, and what they are turned into."""
+
+from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
+from grouped_gemm.steps._builder import Builder, Launch, Run
+from grouped_gemm.steps._steps import Activate, Differentiate, Product, Quantized, Routing
+from grouped_gemm.steps._value import ROWS, TOKENS, Count, Value, dense_strides
+
+__all__ = [
+    "NAMED",
+    "ROWS",
+    "TOKENS",
+    "Activate",
+    "Activation",
+    "Builder",
+    "Count",
+    "Differentiate",
+    "Launch",
+    "Product",
+    "Quantized",
+    "Routing",
+    "Run",
+    "Value",
+    "dense_strides",
+    "derivative",
+    "parts",
+]

@@ -1,0 +1,87 @@
+"""A product, with the steps before and after it that a back end may fuse."""
+
+from typing import Any, NamedTuple
+
+from grouped_gemm.quant.formats import Packing
+from grouped_gemm.steps._activation import Activation
+from grouped_gemm.steps._value import Value
+
+
+class Quantized(NamedTuple):
+    """A stack of quantised matrices [E, N, K], or of their transposes."""
+
+    parts: tuple[Any, ...]  # the buffers of formats.Packed
+    packing: Packing
+    transposed: bool = False
+
+    @property
+    def mT(self) -> "Quantized":
+        return self._replace(transposed=not self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, n, k = self.packing[-3:]
+        return (count, k, n) if self.transposed else (count, n, k)
+
+
+class Routing(NamedTuple):
+    """What the sort gives. csrc/routing/routing.hpp says how `rows` marks dropped slots."""
+
+    slots: Any  # [M], each sorted row's
+    rows: Any  # [T, k], each slot's
+
+
+class Activate(NamedTuple):
+    """out = row_weights * activation(the product). `pre` receives the product too."""
+
+    activation: Activation
+    row_weights: Value | None = None
+    pre: Value | None = None
+
+
+class Differentiate(NamedTuple):
+    """With G the product, s the row weights and A = activation(pre): out = s G activation'(pre).
+
+    `out` may be `pre`. The last three fields receive results too, if they are given.
+    """
+
+    activation: Activation
+    pre: Value
+    row_weights: Value | None = None
+    addend: Value | None = None  # [M, 1]
+    rows: Value | None = None  # Routing's
+    scaled: Value | None = None  # s A
+    grad_weights: Value | None = None  # sum(G A) + addend; by slot if `rows` is given
+    grad_bias: Value | None = None  # each group's column sums of `out`
+
+
+class Product(NamedTuple):
+    """One grouped product, with checked shapes and types, and any strides.
+
+    Without trans_a: a [M, K], b [E, K, N], bias [E, N] or None, out [M, N].
+    With trans_a: a [M, K], b [M, N], out [E, K, N].
+    `out` overlaps no input. It has the inputs' type, or is fp32. An epilogue's tensors are
+    contiguous, as is `out` with one.
+    """
+
+    a: Value
+    b: Any  # a Value, or a Quantized
+    sizes: Value | None  # None makes all rows one group
+    out: Value
+    bias: Value | None = None
+    trans_a: bool = False
+    accumulate: bool = False
+    gather: Routing | None = None  # with it, `a` holds the tokens
+    epilogue: Activate | Differentiate | None = None
+
+    @property
+    def experts(self) -> int:
+        return (self.out if self.trans_a else self.b).shape[0]
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.b.shape[-1]

@@ -1,0 +1,192 @@
+"""The plan that each call gets, on every GPU that the docs name, without that GPU."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
+from grouped_gemm.plan._runner import Runner
+from machines import amd, gpu, names, plans
+from support import BF16, FP16, FP32, FP64
+
+GPUS = [70, 75, 80, 86, 89, 90, 100, 103, 120]
+
+
+def meta(*shape, dtype=BF16, trains=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
+
+
+def product_plan(machine, dtype=BF16, experts=8, host_sizes=False, **options):
+    sizes = torch.zeros(experts, dtype=torch.int32, device="cpu" if host_sizes else "meta")
+    a, b = meta(64, 32, dtype=dtype), meta(experts, 32, 16, dtype=dtype)
+    return plans(machine, lambda: gmm(a, b, sizes, **options))[0]
+
+
+def chosen(*arguments, **options):
+    return names(product_plan(*arguments, **options))[-1].partition(".")[0]
+
+
+def layer_plans(machine, tokens=4096, inner=512, dtype=BF16, format=None, trains=True, **options):
+    new = partial(meta, dtype=dtype, trains=trains)
+    up, down = new(8, 2 * inner, 256), new(8, 256, inner)
+    if format:
+        up, down = quantize(up, format), quantize(down, format)
+    routing = meta(tokens, 2, dtype=torch.int64), new(tokens, 2)
+    return plans(machine, lambda: moe(new(tokens, 256), *routing, up, down, **options))
+
+
+@pytest.mark.parametrize(
+    ("sm", "bf16", "fp16"),
+    [
+        (75, "torch", "blaslt"),
+        (80, "cutlass", "cutlass"),
+        (86, "cutlass", "cutlass"),
+        (89, "cutlass", "cutlass"),
+        (90, "hopper", "hopper"),
+        (100, "grouped_mm", "cutlass"),
+        (103, "grouped_mm", "cutlass"),
+        (120, "cutlass", "cutlass"),
+    ],
+)
+def test_the_default_on_each_gpu(sm, bf16, fp16):
+    found = [chosen(gpu(sm), dtype) for dtype in (BF16, FP16, FP32, FP64)]
+    assert found == [bf16, fp16, "blaslt", "blaslt"]
+
+
+@pytest.mark.parametrize("option", [{"bias": meta(8, 16)}, {"out_dtype": FP32}, {"experts": 1024}])
+def test_what_torchs_op_lacks_goes_to_cutlass(option):
+    assert chosen(gpu(100), **option) == "cutlass"
+    with pytest.raises(ValueError, match="'grouped_mm' cannot run this: torch's op"):
+        chosen(gpu(100), backend="grouped_mm", **option)
+
+
+@pytest.mark.parametrize(("sm", "name"), [(86, "cutlass"), (90, "hopper"), (121, "cutlass")])
+def test_machine_code_runs_on_an_older_driver_of_its_major_version(sm, name):
+    assert chosen(gpu(sm, "8.0+PTX 9.0 10.0 12.0", toolkit=(13, 4))) == name
+
+
+@pytest.mark.parametrize(("sm", "name"), [(100, "grouped_mm"), (103, "cutlass")])
+def test_a_torch_for_cuda_12_8_has_no_grouped_op_for_sm_103(sm, name):
+    assert chosen(gpu(sm, torch_cuda=(12, 8))) == name
+
+
+def test_an_amd_gpu_defaults_to_torch_and_may_opt_in():
+    assert (chosen(amd()), chosen(amd(), backend="blaslt")) == ("torch", "blaslt")
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        chosen(amd(), backend="cutlass")
+    assert chosen(amd(platform="cuda")) == "torch"
+    with pytest.raises(ValueError, match="GROUPED_GEMM_TARGET=rocm"):
+        chosen(amd(platform="cuda"), backend="blaslt")
+
+
+@pytest.mark.parametrize("built", ["gfx90a", "gfx90a gfx942:xnack-"])
+@pytest.mark.parametrize("backend", [None, "blaslt"])
+def test_amd_step_kernels_run_only_if_built_for_it_and_asked_for(built, backend):
+    forward, backward = map(names, layer_plans(amd(built), backend=backend))
+    expected = "gfx942" in built and backend == "blaslt"
+    assert ["sort" in forward, "differentiate" in backward] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("built", "dtype", "cause"),
+    [("8.0+PTX", BF16, "TORCH_CUDA_ARCH_LIST=9.0"), ("9.0", FP32, "inputs are torch.float32")],
+)
+def test_a_slower_path_warns_with_the_cause(built, dtype, cause):
+    assert [cause in text for text in product_plan(gpu(90, built), dtype).warnings] == [True]
+
+
+def test_sizes_on_the_host_cost_a_loop_nothing():
+    assert product_plan(gpu(90), FP32, host_sizes=True).warnings == []
+
+
+def test_the_layer_on_an_h100():
+    forward, backward = map(names, layer_plans(gpu(90)))
+    assert forward == ["sort", "hopper.activate+gather", "hopper.product", "combine"]
+    assert backward == [
+        *("hopper.differentiate+gather", "hopper.product+gather"),
+        *("hopper.product", "combine", "hopper.product+gather"),
+    ]
+
+
+def test_wide_experts_gather_by_a_pass_unless_the_rows_are_few():
+    forward, backward = map(names, layer_plans(gpu(90), inner=2048))
+    assert (forward.count("gather"), backward.count("gather")) == (1, 2)
+    forward, backward = map(names, layer_plans(gpu(90), tokens=500, inner=2048))
+    assert "gather" not in forward + backward
+
+
+@pytest.mark.parametrize("sm", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_each_pass_is_one_call(sm, format, tokens):
+    for each in layer_plans(gpu(sm), tokens, format=format):
+        assert [type(stage.work) for stage in each.stages] == [list], str(each)
+
+
+@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_every_gpu_keeps_only_the_pre_activation_and_the_routing(sm, format, dtype):
+    forward, _ = layer_plans(gpu(sm), dtype=dtype, format=format)
+    kept = [str(forward.buffers[i]).partition("[")[2] for i in forward.outputs[1:] if i]
+    assert kept == ["M, 1024]", "M]", "M]", "T, 2]", "8]"]
+    assert ("torch.activate" in names(forward)) == (sm < 80 or dtype == FP32)
+
+
+def test_temporaries_that_are_not_in_use_at_once_share_memory():
+    (stage,) = layer_plans(gpu(80))[1].stages
+    sorted_rows = [region for x, region in stage.temporaries.items() if x.shape[1] == 256]
+    assert sorted_rows == [sorted_rows[0]] * 3
+
+
+def test_few_rows_take_the_warp_level_kernel():
+    for tokens, name in ((1, "cutlass.quantized"), (4096, "hopper.quantized")):
+        (forward,) = layer_plans(gpu(90), tokens, format="int4", trains=False)
+        assert names(forward) == ["sort", f"{name}+gather", name, "combine"]
+
+
+def test_a_large_dense_mlp_is_one_call_for_each_pass():
+    new = partial(meta, trains=True)
+    tensors, biases = (new(16384, 768), new(3072, 768), new(768, 3072)), (new(3072), new(768))
+    call = partial(mlp, *tensors, up_bias=biases[0], down_bias=biases[1], activation="gelu_tanh")
+    forward, backward = map(names, plans(gpu(90), call))
+    assert forward == ["hopper.activate", "blaslt.matmul"]
+    assert backward == ["hopper.column_sums", "hopper.differentiate_dense", *["blaslt.matmul"] * 3]
+
+
+def test_a_dense_product_needs_no_kernels():
+    call = partial(linear, meta(8192, 1024), meta(4096, 1024), activation="relu")
+    (found,) = plans(gpu(90, build="missing"), call)
+    assert names(found) == ["torch.multiply", "torch.activate"]
+
+
+def test_a_plan_says_why_each_faster_choice_was_refused():
+    text = str(layer_plans(gpu(86), inner=2048)[0])
+    assert "layer(x bfloat16[T, 256], up bfloat16[8, 4096, 256]," in text
+    assert "not hopper: it runs on sm_90 only, and this GPU is sm_86" in text
+    assert "not activate in cutlass's epilogue: it fuses nothing" in text
+    assert "cutlass.product" in text
+
+
+@given(st.integers(0, 20_000), st.sampled_from([None, "int4"]), st.sampled_from([512, 2048]))
+def test_a_plan_is_the_same_all_over_its_range(tokens, format, inner):
+    for found in layer_plans(gpu(90), tokens, inner, format=format):
+        assert 2 * tokens in found.rows
+        for rows in (found.rows[0], found.rows[-1]):
+            other = plan.choose(found.spec, rows, gpu(90))
+            assert (other.rows, other.instructions()) == (found.rows, found.instructions())
+
+
+@pytest.mark.parametrize("backend", ["hopper", "cutlass", "grouped_mm", "blaslt"])
+@pytest.mark.parametrize("inner", [512, 13])
+def test_the_compiled_module_takes_the_plans(backend, inner):
+    built = runtime.machine(torch.device("cpu"))
+    if not built.has("hopper.product"):
+        pytest.skip("built without the Hopper kernel")
+    formats = [None, "int4"] if backend in ("hopper", "cutlass") else [None]
+    for format in formats:
+        for each in layer_plans(gpu(90), inner=inner, format=format, backend=backend):
+            assert Runner(each).rows == each.rows

@@ -1,0 +1,39 @@
+"""Imports point down docs/architecture.md's table, and each folder keeps its private names."""
+
+import ast
+
+import pytest
+
+from support import ROOT
+
+LAYERS = [
+    ("bench", "tune", "info"),
+    ("integrations", "distributed"),
+    ("ops", "backend"),
+    ("nn",),
+    ("functional", "blaslt"),
+    ("autograd",),
+    ("plan",),
+    ("backends",),
+    ("steps",),
+    ("quant",),
+    ("runtime",),
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+FILES = sorted(path.relative_to(ROOT) for path in (ROOT / "grouped_gemm").rglob("*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("grouped_gemm"):
+            yield from ([*node.module.split("."), each.name][1:] for each in node.names)
+
+
+@pytest.mark.parametrize("path", FILES, ids=str)
+def test_imports(path):
+    home = path.with_suffix("").parts[1:]
+    for parts in imports(path):
+        if home[0] in DEPTH and parts[0] in DEPTH:
+            assert DEPTH[parts[0]] >= DEPTH[home[0]], parts
+        for index, part in enumerate(parts):
+            assert not part.startswith("_") or tuple(parts[:index]) == home[:index] != (), parts
