@@ -19,19 +19,24 @@ def unavailability(machine: Machine) -> str | None:
 def refusal(product: Product, machine: Machine) -> str | None:
     if isinstance(product.b, Quantized):
         return quantized.refusal(product)
-    return "it fuses nothing" if product.gather or product.epilogue else None
+    if product.epilogue is not None:
+        return "CUTLASS's kernel has none"
+    if product.gather is not None and (product.a.padding or product.out.dtype != product.a.dtype):
+        return "a gathering load moves whole vectors of 8, for a result of their type"
+    return None
 
 
 def lower(builder: Builder, product: Product) -> None:
     if isinstance(product.b, Quantized):
         return _lower_quantized(builder, product)
     with alignment.with_whole_vectors(builder, product) as whole:
-        whole, bias = alignment.with_inputs(builder, whole), whole.bias
+        of_b, bias = alignment.exchanges(whole), whole.bias
+        whole = alignment.with_inputs(builder, whole)
         # The epilogue adds one matrix, of the output's type: the bias, or else the old output.
         if bias is not None:
             whole = whole._replace(bias=alignment.aligned(builder, bias, dtype=whole.out.dtype))
         with alignment.with_output(builder, whole, bias is None or not whole.accumulate) as ready:
-            builder.launch("cutlass.product", **arguments.of_product(ready))
+            builder.launch("cutlass.product", **arguments.of_product(ready), of_b=of_b)
 
 
 def _lower_quantized(builder: Builder, product: Product) -> None:

@@ -157,8 +157,8 @@ class Chooser:
             reason = nothing or backend.refusal(product, self.machine)
             if product.a in self._gathered:
                 reason = "a pass has gathered those rows already"
-            elif name == "hopper" and not reason:
-                reason = rules.against_gathering(builder, product)
+            elif not reason:
+                reason = rules.against_gathering(builder, product, name)
             if builder.refused(f"gather in {name}'s load", reason):
                 product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
         if product.sizes is not None or not is_quantized:

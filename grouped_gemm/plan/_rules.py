@@ -52,12 +52,14 @@ def against_step_kernels(machine: Machine, forced: str | None) -> str | None:
     return None
 
 
-def against_gathering(builder: Builder, product: Product) -> str | None:
-    """In hopper's load. A pass costs the same for any weight, and the load a share of the product.
+def against_gathering(builder: Builder, product: Product, backend: str) -> str | None:
+    """A pass costs the same for any weight, and hopper's gathering load a share of the product.
 
     That share is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
     gathered operand would have been multicast. It is nothing while the weights' bytes set the pace.
     """
+    if backend != "hopper":
+        return None
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
         return None

@@ -19,7 +19,6 @@ from support import (
     each_backend_and_type,
     gather_everywhere,
     on_hopper,
-    on_hopper_in_both_types,
     opcheck,
     reference_gmm,
     targets,
@@ -99,7 +98,9 @@ def test_edge_the_step_kernels(target, activation, meaning, ratio, intermediate,
     assert {"activate", "differentiate"} <= set(steps)
 
 
-@on_hopper_in_both_types
+@targets(
+    *((name, "cuda", dtype) for name in ("hopper", "cutlass") for dtype in (torch.bfloat16, FP16))
+)
 @each_gathering
 @pytest.mark.parametrize("layout", [torch.clone, transposed])
 @pytest.mark.parametrize(("tokens", "hidden", "intermediate"), [(1, 64, 8), (1500, 584, 328)])
@@ -135,15 +136,16 @@ def test_mlp_at_every_tile_width_with_row_weights(target):
     assert_matches(ours, reference, [target.randn(rows, 264), target.randn(rows), *parameters])
 
 
-@on_hopper
-def test_gathering_in_the_load_gives_a_passes_bits_on_a_full_gpu(target, monkeypatch):
+@targets(("hopper", "cuda", torch.bfloat16), ("cutlass", "cuda", torch.bfloat16))
+@pytest.mark.parametrize("hidden", [1024, 2312])
+def test_gathering_in_the_load_gives_a_passes_bits_on_a_full_gpu(target, hidden, monkeypatch):
     ids = torch.randint(64, (8192, 4), device="cuda")
-    parameters = weights(target, experts=(64,), hidden=1024, intermediate=256)[:2]
-    inputs = [target.randn(8192, 1024), torch.rand(8192, 4, device="cuda"), *parameters]
+    parameters = weights(target, experts=(64,), hidden=hidden, intermediate=256)[:2]
+    inputs = [target.randn(8192, hidden), torch.rand(8192, 4, device="cuda"), *parameters]
     gather_everywhere(monkeypatch, False)
     expected, grad = with_gradients(routed(target, ids), inputs)
     gather_everywhere(monkeypatch, True)
-    for _ in range(50):
+    for _ in range(20):
         assert all(map(torch.equal, with_gradients(routed(target, ids), inputs, grad)[0], expected))
 
 

@@ -137,7 +137,7 @@ def test_every_gpu_keeps_only_the_pre_activation_and_the_routing(sm, format, dty
 
 
 def test_temporaries_that_are_not_in_use_at_once_share_memory():
-    (stage,) = layer_plans(gpu(80))[1].stages
+    (stage,) = layer_plans(gpu(90), inner=2048)[1].stages
     sorted_rows = [region for x, region in stage.temporaries.items() if x.shape[1] == 256]
     assert sorted_rows == [sorted_rows[0]] * 3
 
@@ -167,7 +167,7 @@ def test_a_plan_says_why_each_faster_choice_was_refused():
     text = str(layer_plans(gpu(86), inner=2048)[0])
     assert "layer(x bfloat16[T, 256], up bfloat16[8, 4096, 256]," in text
     assert "not hopper: it runs on sm_90 only, and this GPU is sm_86" in text
-    assert "not activate in cutlass's epilogue: it fuses nothing" in text
+    assert "not activate in cutlass's epilogue: CUTLASS's kernel has none" in text
     assert "cutlass.product" in text
 
 

@@ -97,7 +97,8 @@ def layers(dtype):
         (False, True), (torch.clone, lambda w: w.mT.contiguous().mT)
     ):
         with gathering(in_load):
-            train(moe(*routed, turn(up), turn(down)))
+            for backend in BACKENDS:
+                train(moe(*routed, turn(up), turn(down), backend=backend))
         for width, name in ((INNER, "gelu_tanh"), (2 * INNER, "swiglu")):
             dense_layer(randn(300, HIDDEN, dtype=dtype), turn(up[0, :width]), turn(down[0]), name)
     for backend in BACKENDS:  # the sort of many slots, and the search among many experts

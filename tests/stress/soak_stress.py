@@ -133,8 +133,7 @@ def draw_dense_mlp(draw):
     name, meaning, ratio = draw.choice(SMOOTH)
 
     def ours(x, up, down, up_bias, down_bias):
-        with mock.patch.object(_rules, "against_small_dense", lambda *_: None):
-            return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name)
+        return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name)
 
     weights = [draw.randn(*s, scale=max(s[1], 1) ** -0.5) for s in [(ratio * i, h), (n, i)]]
     inputs = [draw.randn(rows, h), *weights, draw.bias(ratio * i), draw.bias(n)]
@@ -217,7 +216,12 @@ def run_problem(seed, arena):
     plan.clear()
     # A launch at a time gives each temporary guards of its own.
     runs = _plan._runs if seed % 2 else lambda steps: [[step] for step in steps]
-    with arena.serving_allocations(), mock.patch.object(_plan, "_runs", runs):
+    small = _rules.against_small_dense if seed % 3 == 0 else lambda *_: None
+    with (
+        arena.serving_allocations(),
+        mock.patch.object(_plan, "_runs", runs),
+        mock.patch.object(_rules, "against_small_dense", small),
+    ):
         actual = results(ours, inputs, trained, grad)
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
     right = torch.ones((), dtype=torch.bool, device=DEVICE)

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cutlass/cutlass.h>
-#include <cutlass/device_kernel.h>
 #include <cutlass/gemm/kernel/default_gemm_grouped.h>
 
+#include "cutlass_extensions/mainloop/gather_iterator.cuh"
 #include "grouped_gemm/cutlass/product.hpp"
 #include "grouped_gemm/runtime/persistent.hpp"
 
@@ -21,7 +21,22 @@ struct SkipEmptyDepth : Mma {
   }
 };
 
-template <class Element, class Output, class LayoutA, class LayoutB>
+enum class Gathered { kNone, kA, kB };
+
+// The mainloop, with a gathering iterator for that operand.
+template <class Mma, Gathered gathered, bool kAlongDepth>
+struct Gathering {
+  template <class Stock, Gathered operand>
+  using Iterator =
+      std::conditional_t<gathered == operand, GatherIterator<Stock, kAlongDepth>, Stock>;
+  using Type = cutlass::gemm::threadblock::MmaMultistage<
+      typename Mma::Shape, Iterator<typename Mma::IteratorA, Gathered::kA>,
+      typename Mma::SmemIteratorA, Mma::kCacheOpA, Iterator<typename Mma::IteratorB, Gathered::kB>,
+      typename Mma::SmemIteratorB, Mma::kCacheOpB, typename Mma::ElementC, typename Mma::LayoutC,
+      typename Mma::Policy, kTile.stages>;
+};
+
+template <class Element, class Output, class LayoutA, class LayoutB, Gathered gathered>
 struct GroupedKernel {
   template <int M, int N, int K>
   using Shape = cutlass::gemm::GemmShape<M, N, K>;
@@ -33,51 +48,80 @@ struct GroupedKernel {
       Shape<kTile.rows, kTile.columns, kTile.depth>, Shape<64, 64, kTile.depth>, Shape<16, 8, 16>,
       cutlass::epilogue::thread::LinearCombination<Output, 16 / sizeof(Output), float, float>,
       cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, kTile.stages>::GemmKernel;
+  static constexpr bool kTransA = std::is_same_v<LayoutA, cutlass::layout::ColumnMajor>;
   using Type = cutlass::gemm::kernel::GemmGrouped<
-      SkipEmptyDepth<typename Stock::Mma>, typename Stock::Epilogue,
-      typename Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode>;
+      SkipEmptyDepth<typename Gathering<typename Stock::Mma, gathered, kTransA>::Type>,
+      typename Stock::Epilogue, typename Stock::ThreadblockSwizzle, Stock::kGroupScheduleMode>;
   // The visitor's empty storage adds a few bytes.
   static_assert(sizeof(typename Type::SharedStorage) <= kTile.shared_bytes() + 128);
 };
 
-template <class Element, class Output, class LayoutA, class LayoutB>
-void launch(const Problem& problem, const Arguments& from) {
-  using K = typename GroupedKernel<Element, Output, LayoutA, LayoutB>::Type;
+template <class K>
+struct KernelParams {
+  typename K::Params stock;
+  TokenSource tokens;
+};
+
+template <class K, bool kGathers>
+__global__ void __launch_bounds__(K::kThreadCount)
+    cutlass_grouped_gemm(const KernelParams<K> params) {
+  extern __shared__ __align__(128) char shared[];
+  if (kGathers) {
+    if (threadIdx.x == 0) token_source() = params.tokens;
+    __syncthreads();
+  }
+  K()(params.stock, *reinterpret_cast<typename K::SharedStorage*>(shared));
+}
+
+template <class Element, class Output, class LayoutA, class LayoutB,
+          Gathered gathered = Gathered::kNone>
+void launch(const Problem& problem, const Gather& gather, const Arguments& from) {
+  using K = typename GroupedKernel<Element, Output, LayoutA, LayoutB, gathered>::Type;
   static_assert(sizeof(cutlass::gemm::GemmCoord) == sizeof(from.shapes[0]));
   const float beta = problem.accumulate || problem.bias.data;
-  const typename K::Params params(typename K::Arguments(
+  const typename K::Params stock(typename K::Arguments(
       reinterpret_cast<cutlass::gemm::GemmCoord*>(from.shapes), from.count, 0, {1.f, beta},
       reinterpret_cast<Element**>(from.a), reinterpret_cast<Element**>(from.b),
       reinterpret_cast<Output**>(from.c), reinterpret_cast<Output**>(from.d), from.lda, from.ldb,
       from.ldc, from.ldd));
 
+  const Stack& tokens = gather.of_b ? problem.b : problem.a;
+  const KernelParams<K> params{
+      stock, {static_cast<const char*>(tokens.data), gather.row_bytes(tokens), gather.top_k}};
+
   const Stack& out = problem.out;
   const long long row_tiles = problem.trans_a ? out.count * divide_up(out.rows, kTile.rows)
                                               : out.rows / kTile.rows + problem.groups() + 1;
-  const PersistentKernel kernel{reinterpret_cast<const void*>(cutlass::Kernel<K>), 1,
-                                K::kThreadCount, sizeof(typename K::SharedStorage)};
+  const PersistentKernel kernel{
+      reinterpret_cast<const void*>(cutlass_grouped_gemm<K, gathered != Gathered::kNone>), 1,
+      K::kThreadCount, sizeof(typename K::SharedStorage)};
   launch_persistent(kernel, &params, row_tiles * divide_up(out.columns, kTile.columns), problem);
 }
 
-template <class Element, class Output>
-void launch_product(const Problem& problem, const Arguments& arguments) {
-  using Row = cutlass::layout::RowMajor;
-  using Column = cutlass::layout::ColumnMajor;
+using Row = cutlass::layout::RowMajor;
+using Column = cutlass::layout::ColumnMajor;
+
+template <class Element, class Output, Gathered gathered>
+void launch_product(const Problem& problem, const Gather& gather, const Arguments& arguments) {
   if (problem.trans_a) {
-    launch<Element, Output, Column, Row>(problem, arguments);
+    launch<Element, Output, Column, Row, gathered>(problem, gather, arguments);
   } else if (problem.b.column_stride == 1) {
-    launch<Element, Output, Row, Row>(problem, arguments);
+    launch<Element, Output, Row, Row, gathered>(problem, gather, arguments);
   } else {
-    launch<Element, Output, Row, Column>(problem, arguments);
+    launch<Element, Output, Row, Column, gathered>(problem, gather, arguments);
   }
 }
 
 template <class Element>
-void launch_element(const Problem& problem, const Arguments& arguments) {
-  if (problem.out.dtype == DType::kFloat32) {
-    launch_product<Element, float>(problem, arguments);
+void launch_element(const Problem& problem, const Gather& gather, const Arguments& arguments) {
+  if (gather.slots.data && gather.of_b) {
+    launch<Element, Element, Column, Row, Gathered::kB>(problem, gather, arguments);
+  } else if (gather.slots.data) {
+    launch_product<Element, Element, Gathered::kA>(problem, gather, arguments);
+  } else if (problem.out.dtype == DType::kFloat32) {
+    launch_product<Element, float, Gathered::kNone>(problem, gather, arguments);
   } else {
-    launch_product<Element, Element>(problem, arguments);
+    launch_product<Element, Element, Gathered::kNone>(problem, gather, arguments);
   }
 }
 

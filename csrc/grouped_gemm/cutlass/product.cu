@@ -9,6 +9,7 @@ __device__ int64_t line_stride(const Stack& matrix, bool row_major) {
   return row_major ? matrix.row_stride : matrix.column_stride;
 }
 
+// A gathered operand comes as its slots, for GatherIterator.
 __global__ void fill_arguments(const Problem problem, const ProblemList list, const Arguments to) {
   const auto [group, start, size, rank] = place_group(problem);
   if (group >= list.groups) return;
@@ -26,9 +27,9 @@ __global__ void fill_arguments(const Problem problem, const ProblemList list, co
     to.shapes[i][1] = lesser<int>(list.band_columns, out.columns - column);
     to.shapes[i][2] = depth;
     to.a[i] = a.data;
-    to.lda[i] = line_stride(a, !problem.trans_a);
+    to.lda[i] = a.dtype == DType::kInt32 ? 0 : line_stride(a, !problem.trans_a);
     to.b[i] = b.at(0, 0, column);
-    to.ldb[i] = line_stride(b, b.column_stride == 1);
+    to.ldb[i] = b.dtype == DType::kInt32 ? column : line_stride(b, b.column_stride == 1);
     to.d[i] = out.at(0, 0, column);
     to.ldd[i] = out.row_stride;
     // A stride of 0 broadcasts the bias, and CUTLASS reads a null pointer as zeros.
@@ -41,7 +42,12 @@ __global__ void fill_arguments(const Problem problem, const ProblemList list, co
 
 }  // namespace
 
-void gmm(const Problem& problem) {
+void gmm(const Problem& problem, const Gather& gather) {
+  Problem sorted = problem;
+  if (gather.slots.data) {
+    Stack& operand = gather.of_b ? sorted.b : sorted.a;
+    operand = {gather.slots.data, DType::kInt32, 1, gather.slots.columns, operand.columns, 0, 1, 0};
+  }
   const ProblemList list(problem.groups(), problem.out.columns, problem.trans_a);
   const int n = list.count();
   auto* pointers = static_cast<void**>(problem.scratch);
@@ -51,9 +57,9 @@ void gmm(const Problem& problem) {
       n,       shapes,      pointers,        pointers + n,   pointers + 2 * n, pointers + 3 * n,
       strides, strides + n, strides + 2 * n, strides + 3 * n};
   fill_arguments<<<divide_up(list.groups, kPlaceThreads), kPlaceThreads, 0,
-                   static_cast<cudaStream_t>(problem.stream)>>>(problem, list, arguments);
+                   static_cast<cudaStream_t>(problem.stream)>>>(sorted, list, arguments);
   check(cudaGetLastError(), "filling CUTLASS's arguments");
-  (problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16)(problem, arguments);
+  (problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16)(problem, gather, arguments);
 }
 
 }  // namespace grouped_gemm::sm80

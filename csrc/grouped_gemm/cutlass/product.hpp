@@ -14,11 +14,12 @@ struct Arguments {
 };
 
 // Each element type compiles in a file of its own, in parallel.
-void launch_bf16(const Problem& problem, const Arguments& arguments);
-void launch_fp16(const Problem& problem, const Arguments& arguments);
+void launch_bf16(const Problem& problem, const Gather& gather, const Arguments& arguments);
+void launch_fp16(const Problem& problem, const Gather& gather, const Arguments& arguments);
 
 // Lines start on 16 bytes, K and N are multiples of 8, and b may be transposed unless trans_a. A
 // bias has out's type and does not come with accumulate. The scratch holds ProblemList::bytes().
-void gmm(const Problem& problem);
+// A gather needs an output of the inputs' type.
+void gmm(const Problem& problem, const Gather& gather);
 
 }  // namespace grouped_gemm::sm80

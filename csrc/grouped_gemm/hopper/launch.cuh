@@ -19,14 +19,10 @@ namespace grouped_gemm::hopper {
 template <class Config>
 typename GatherLoader<Config>::Params gather_params(const Problem& problem, const Gather& gather) {
   const Stack& source = gather.of_b ? problem.b : problem.a;
-  const int64_t row_bytes = source.rows > 1 ? source.row_stride * size_of(source.dtype) : 0;
-  if (gather.slots.data && row_bytes >> 32) {
-    throw std::invalid_argument("the tokens lie 4 GiB or more apart; expected a smaller stride");
-  }
   if (gather.slots.data && source.columns % 8) {
     throw std::logic_error("a gathering load would read past the end of a token");
   }
-  return {static_cast<const char*>(source.data), static_cast<unsigned>(row_bytes),
+  return {static_cast<const char*>(source.data), gather.row_bytes(source),
           static_cast<int>(source.columns), static_cast<const int*>(gather.slots.data),
           static_cast<unsigned>(gather.top_k)};
 }

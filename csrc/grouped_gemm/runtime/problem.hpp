@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 
 #include "cutlass_extensions/scheduler/group_sizes.hpp"
 
@@ -70,6 +71,15 @@ struct Gather {
   Stack slots;
   int top_k = 1;
   bool of_b = false;  // only with trans_a; otherwise it is a
+
+  unsigned row_bytes(const Stack& tokens) const {
+    const int64_t bytes =
+        slots.data && tokens.rows > 1 ? tokens.row_stride * size_of(tokens.dtype) : 0;
+    if (bytes >> 32) {
+      throw std::invalid_argument("the tokens lie 4 GiB or more apart; expected a smaller stride");
+    }
+    return bytes;
+  }
 };
 
 // One group's out = a @ b + bias.
