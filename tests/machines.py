@@ -6,6 +6,7 @@ import torch
 
 from grouped_gemm import plan
 from grouped_gemm.autograd._op import Op
+from grouped_gemm.plan import _cache
 from grouped_gemm.runtime import Build, Machine
 
 GPU = torch.device("cuda", 0)
@@ -25,17 +26,18 @@ def plans(machine, call):
     """Of each op that `call` makes on meta tensors, and of each in its result's backward pass."""
     found = []
 
-    def planning(op, tensors, options, check=None, rows=None, spare=False):
-        keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-        fields, _, leading, counted = plan.describe(op.schedule, tensors, options, keep, spare)
-        spec = plan.Spec(*fields)
+    def planning(key, rows):
+        spec = plan.Spec(*key)
         moved = [x and (x[0], x[1] if x[1].type == "cpu" else GPU, *x[2:]) for x in spec.operands]
-        count = leading.numel() if counted is None else counted
-        found.append(plan.choose(spec._replace(operands=tuple(moved)), count, machine))
+        found.append(plan.choose(spec._replace(operands=tuple(moved)), rows, machine))
+
+    def spying(op, tensors, options, check=None, rows=None, spare=False):
+        keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        plan.find(op.schedule, tensors, options, keep, spare, rows)
         return run(op, tensors, options, check, rows, spare)
 
     run = Op.__call__
-    with mock.patch.object(Op, "__call__", planning):
+    with mock.patch.object(Op, "__call__", spying), mock.patch.object(_cache, "_plan", planning):
         result = call()
         if result.requires_grad:
             result.backward(torch.empty_like(result))

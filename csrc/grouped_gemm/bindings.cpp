@@ -38,35 +38,33 @@ Program make_program(const std::vector<std::pair<std::string, Arguments>>& named
   return {launches, temporaries};
 }
 
-// Python has made the device torch's current one. A launch blocks when the GPU's queue is full, and
-// other threads should run meanwhile.
-template <class F>
-auto on_device(int device, uintptr_t stream, F f) {
-  const py::gil_scoped_release unlocked;
+// Python has made the device torch's current one.
+Queue queue_of(int device, uintptr_t stream) {
   use_device(device);
-  return f(Queue{device, reinterpret_cast<void*>(stream)});
+  void* handle = reinterpret_cast<void*>(stream);
+  return {device, handle, count_sms(device, handle)};
 }
 
-// Takes the scratch from `allocate`, a function of the bytes that returns a tensor.
+// `allocate` is a function of the scratch's bytes that returns a tensor.
 void run_program(const Program& program, int device, uintptr_t stream, int64_t tokens, int64_t rows,
                  std::vector<uintptr_t> addresses, const py::handle& allocate) {
-  use_device(device);
-  const size_t bytes =
-      program.scratch_bytes({device, reinterpret_cast<void*>(stream)}, {tokens, rows});
+  const Queue queue = queue_of(device, stream);
+  const size_t bytes = program.scratch_bytes(queue, {tokens, rows});
   const py::object scratch = bytes ? allocate(bytes) : py::object();
   const uintptr_t address = bytes ? scratch.attr("data_ptr")().cast<uintptr_t>() : 0;
-  on_device(device, stream, [&](const Queue& queue) {
-    program.run(queue, {tokens, rows}, std::move(addresses), address, bytes);
-  });
+  // A launch blocks when the GPU's queue is full, and other threads should run meanwhile.
+  const py::gil_scoped_release unlocked;
+  program.run(queue, {tokens, rows}, std::move(addresses), address, bytes);
 }
 
 void matmul(int device, uintptr_t stream, const blaslt::Matmul& matmul, const Stack& workspace) {
-  on_device(device, stream, [&](const Queue& queue) { blaslt::matmul(queue, matmul, workspace); });
+  const py::gil_scoped_release unlocked;
+  blaslt::matmul(queue_of(device, stream), matmul, workspace);
 }
 
 std::vector<std::string> algorithms(int device, uintptr_t stream, const blaslt::Matmul& matmul) {
-  return on_device(device, stream,
-                   [&](const Queue& queue) { return blaslt::algorithms(queue, matmul); });
+  const py::gil_scoped_release unlocked;
+  return blaslt::algorithms(queue_of(device, stream), matmul);
 }
 
 }  // namespace

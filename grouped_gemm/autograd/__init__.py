@@ -2,7 +2,7 @@
 
 from grouped_gemm.autograd._composed import Composed
 from grouped_gemm.autograd._layer import layer
-from grouped_gemm.autograd._library import define, needs_dispatcher
+from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.autograd._product import product, product_into
 from grouped_gemm.autograd._routing import combine, dots, gather, sort_slots
 
@@ -12,8 +12,8 @@ __all__ = [
     "define",
     "dots",
     "gather",
+    "is_watched",
     "layer",
-    "needs_dispatcher",
     "product",
     "product_into",
     "sort_slots",

@@ -1,6 +1,6 @@
 """Defines custom ops, and says when a call must pass through torch's dispatcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def define(
@@ -44,7 +43,8 @@ def define(
                 f"grouped_gemm::{name} has no forward-mode derivative, which jvp, jacfwd and "
                 "forward_ad need; expected reverse mode"
             )
-        if not needs_gradient(arguments):
+        trains = any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+        if not (trains and torch.is_grad_enabled()):
             return below_autograd(*arguments)
         if record is None:
             raise ValueError(
@@ -59,18 +59,10 @@ def define(
     return op
 
 
-def needs_gradient(arguments: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
-        for x in arguments:
-            if x is not None and getattr(x, "requires_grad", False):
-                return True
-    return False
-
-
-def needs_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Whether a mode, a transform, a tracer or the profiler is watching, or a tensor is special."""
+def is_watched() -> bool:
+    """By a mode, a transform, a tracer or the profiler, each of which must see an op."""
     c = torch._C
-    if (
+    return bool(
         torch.compiler.is_compiling()
         or c._len_torch_dispatch_stack()
         or c._is_torch_function_mode_enabled()
@@ -78,15 +70,7 @@ def needs_dispatcher(tensors: Sequence[Any]) -> bool:
         or forward_ad._current_level >= 0
         or c._is_tracing()
         or c._autograd._profiler_enabled()
-    ):
-        return True
-    for x in tensors:
-        # Meta tensors, and the zeros that autograd keeps no memory for, have no address.
-        if x is not None and not (
-            type(x) in _PLAIN and c._has_storage(x) and x.data_ptr() and not x.is_neg()
-        ):
-            return True
-    return tensors[0] is None
+    )
 
 
 def _has_tangent(x: object) -> bool:

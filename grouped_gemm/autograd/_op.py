@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from grouped_gemm import plan
-from grouped_gemm.autograd._library import define, needs_dispatcher, needs_gradient
+from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.plan import Options, Schedule
 from grouped_gemm.steps import Activation
 
@@ -70,14 +70,18 @@ class Op:
         rows: Any = None,
         spare: bool = False,
     ) -> Sequence[Any]:
-        """The last three are as for plan.run."""
-        if not needs_dispatcher(tensors):
-            if not needs_gradient(tensors):
-                return plan.run(self.schedule, tensors, options, False, spare, rows, check)
+        """The last three are as for plan.find."""
+        found = (
+            None
+            if is_watched()
+            else plan.find(self.schedule, tensors, options, None, spare, rows, check)
+        )
+        if found is not None:
+            runner, keep, addresses, leading, tokens, count = found
+            if not keep:
+                return runner(tensors, addresses, leading, tokens, count)
             if self.derivative is not None:
-                run = functools.partial(
-                    plan.run, self.schedule, tensors, options, True, spare, rows, check
-                )
+                run = functools.partial(runner, tensors, addresses, leading, tokens, count)
                 return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
         if check is not None:
             check()
@@ -85,7 +89,8 @@ class Op:
         return [results] if self.results == 1 else results
 
     def _run(self, call: Call) -> Sequence[Any]:
-        return plan.run(self.schedule, call.tensors, call.options, call.keep, rows=call.rows)
+        runner, _, *rest = plan.find(self.schedule, *call[:3], rows=call.rows) or ()
+        return runner(call.tensors, *rest)
 
     def _dispatched(self, function: Callable[[Call], Sequence[Any]], *arguments: Any) -> Any:
         """An op's result cannot be absent, so an empty tensor stands for it."""

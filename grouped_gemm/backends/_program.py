@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from grouped_gemm import runtime
 from grouped_gemm.steps import ROWS, TOKENS, Count, Launch, Value
 
-Program = Callable[[int, int, list[int]], None]  # of the tokens, the rows and the addresses
+# Of the tokens, the rows and the addresses. Its device must be the current one.
+Program = Callable[[int, int, list[int]], None]
 
 
 def make_program(
@@ -27,10 +27,15 @@ def make_program(
         for value, region in temporaries.items()
     ]
     run, index = runtime.kernels().Program(encoded, places).run, device.index
-    allocate = partial(torch.empty, dtype=torch.uint8, device=device)
-    return lambda tokens, rows, addresses: runtime.call(
-        run, index, tokens, rows, addresses, allocate
-    )
+    allocate = runtime.allocator(device)
+
+    def scratch(size: int) -> Tensor:
+        return allocate((size,), (1,), torch.uint8)
+
+    def program(tokens: int, rows: int, addresses: list[int]) -> None:
+        run(index, torch._C._cuda_getCurrentRawStream(index), tokens, rows, addresses, scratch)
+
+    return program
 
 
 def launch_now(name: str, device: torch.device, **arguments: Tensor | str | None) -> None:
@@ -39,7 +44,9 @@ def launch_now(name: str, device: torch.device, **arguments: Tensor | str | None
     tensors = {key: x for key, x in given.items() if isinstance(x, Tensor)}
     for index, (key, x) in enumerate(tensors.items()):
         given[key] = Value(index, x.dtype, tuple(x.shape), x.stride())
-    make_program([Launch(name, given)], {}, device)(0, 0, [x.data_ptr() for x in tensors.values()])
+    program = make_program([Launch(name, given)], {}, device)
+    with torch.cuda.device(device):
+        program(0, 0, [x.data_ptr() for x in tensors.values()])
 
 
 def _encode(value: Value | float | str) -> object:

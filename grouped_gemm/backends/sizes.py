@@ -8,13 +8,10 @@ from torch import Tensor
 from grouped_gemm.steps import ROWS, Builder, Value
 
 
-def is_blocking() -> bool:
-    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-
-
 def host_may_check(values: Tensor) -> bool:
     """Whether to check `values` here. Otherwise a bad one stops a kernel."""
-    return not values.is_cuda or (is_blocking() and not torch.cuda.is_current_stream_capturing())
+    blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+    return not values.is_cuda or (blocking and not torch.cuda.is_current_stream_capturing())
 
 
 def prepare(

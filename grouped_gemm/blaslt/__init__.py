@@ -1,7 +1,7 @@
 """The vendor library's matmul itself: its epilogues, its scaled products and its algorithms."""
 
 from grouped_gemm.blaslt._call import FP8, Call, checked
-from grouped_gemm.blaslt._matmul import algorithms, library_matmul, matmul, run
+from grouped_gemm.blaslt._matmul import algorithms, library_matmul, matmul, op
 from grouped_gemm.blaslt.epilogues import EPILOGUES, unpack_relu_mask
 
 __all__ = [
@@ -12,6 +12,6 @@ __all__ = [
     "checked",
     "library_matmul",
     "matmul",
-    "run",
+    "op",
     "unpack_relu_mask",
 ]

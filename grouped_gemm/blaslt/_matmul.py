@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import runtime
-from grouped_gemm.autograd import define, needs_dispatcher
+from grouped_gemm.autograd import define, is_watched
 from grouped_gemm.backends import blaslt, tuning, vendor
 from grouped_gemm.blaslt import _operands as operands
 from grouped_gemm.blaslt import _scaled as scaled
@@ -68,7 +68,8 @@ def matmul(
         batch_sizes=batch_sizes,
         algorithm=algorithm,
     )
-    out, *more = run(call)
+    direct = not is_watched() and all(_is_plain(x) for x in call if isinstance(x, Tensor))
+    out, *more = (_run if direct else op)(*call)
     return (
         (out, dict(zip(epilogues.find(call.epilogue).returns, more, strict=True))) if more else out
     )
@@ -91,11 +92,6 @@ def library_matmul(call: Call) -> vendor.Matmul:
     return operands.arrange(scaled.for_library(call) if call.a.element_size() == 1 else call)[0]
 
 
-def run(call: Call) -> list[Tensor]:
-    tensors = [x for x in call if isinstance(x, Tensor)]
-    return op(*call) if needs_dispatcher(tensors) else _run(*call)
-
-
 def _run(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
     _require_library(call)
@@ -115,6 +111,11 @@ def _run(*arguments: Any) -> list[Tensor]:
     if is_scaled:
         outputs[0] = scaled.finish(call, outputs[0])
     return [output.contiguous() for output in outputs]
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether it can do without torch's dispatcher."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_neg() and x.data_ptr() != 0
 
 
 def _is_empty(call: Call) -> bool:

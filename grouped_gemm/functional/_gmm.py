@@ -51,24 +51,27 @@ def gmm(
         a, b, bias = check.autocast(a, b, bias)
     elif isinstance(out, Tensor) and out.layout == torch.strided:
         _check_distinct(out)
-    function = None if activation is None else activations.resolve(activation)
-    named = function if isinstance(function, Activation) else None
-    (values, *parts), packing = as_arguments(b)
-    flags = bool(trans_a), bool(trans_b), bool(accumulate)
-    options = Options(named, backend, packing, None, *flags, out_dtype)
+    function = named = None
+    if activation is not None:
+        function = activations.resolve(activation)
+        named = function if isinstance(function, Activation) else None
+    (values, scales, zeros, order), packing = as_arguments(b)
+    options = Options(
+        named, backend, packing, None, bool(trans_a), bool(trans_b), bool(accumulate), out_dtype
+    )
     checks = partial(_check, a, b, batch_sizes, bias, function, out, options)
-    tensors = a, values, bias, batch_sizes, *parts
-    if function is None or named is not None:
+    tensors = a, values, bias, batch_sizes, scales, zeros, order, out
+    if function is named:
         if out is None:
-            return product((*tensors, None), options, checks)[0]
-        product_into((*tensors, out), options, checks)
+            return product(tensors, options, checks)[0]
+        product_into(tensors, options, checks)
         return out
 
     checks()
     dtype = out_dtype if out is None else out.dtype
-    pre = product(
-        (*tensors, None), Options(None, backend, packing, None, False, flags[1], False, dtype)
-    )[0]
+    assert function is not None
+    options = Options(None, backend, packing, trans_b=bool(trans_b), dtype=dtype)
+    pre = product((*tensors[:-1], None), options)[0]
     result = zero_unused(function(pre).to(pre.dtype), batch_sizes)
     if out is None:
         return result

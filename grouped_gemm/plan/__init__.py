@@ -1,6 +1,6 @@
 """From a call to its launches: the Spec, the schedules, the chooser, and the cache of plans."""
 
-from grouped_gemm.plan._cache import clear, describe, run
+from grouped_gemm.plan._cache import clear, find
 from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._layer import (
     LAYER,
@@ -34,9 +34,8 @@ __all__ = [
     "choose",
     "clear",
     "default_backends",
-    "describe",
+    "find",
     "forced_backend",
     "forward",
     "keeps_hidden",
-    "run",
 ]

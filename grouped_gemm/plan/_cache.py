@@ -1,4 +1,4 @@
-"""The one way from a call to its launches: describe it, look its plan up, and run that."""
+"""The one way from a call to its launches: describe it, and look its plan up."""
 
 import functools
 import os
@@ -8,11 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from grouped_gemm import runtime
-from grouped_gemm.backends.sizes import is_blocking
 from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._runner import Runner
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, Spec
@@ -20,92 +19,88 @@ from grouped_gemm.runtime.layout import ALIGNMENT
 from grouped_gemm.steps import ROWS
 
 MOST_SPECS = 1024
-Check = Any  # a functools.partial, or None
-
-# By Spec and by the checks that it passed. A Spec has a runner for each range of row counts.
+_PLAIN = (Tensor, torch.nn.Parameter)
+# By Spec, with a runner for each range of row counts.
 _runners: dict[tuple[Any, ...], tuple[Runner, ...]] = {}
 _lock = threading.Lock()
 
 
-def run(
+def find(
     schedule: Schedule,
     tensors: Sequence[Any],
     options: Options,
-    keep: bool = False,
+    keep: bool | None = None,
     spare: bool = False,
     rows: int | None = None,
-    check: Check = None,
-) -> list[Any]:
-    """The schedule's results. `rows` is needed only where no tensor has that many.
+    check: Any = None,
+) -> tuple[Any, ...] | None:
+    """The call's runner, whether it keeps, and what else the runner takes besides the tensors.
 
-    `check` may raise, and runs only before planning. So it must look at nothing but the Spec and
-    whether the rows are past the limit: the key then proves that it would pass again.
+    It runs on every call and before any check, so it is lean, and takes any arguments.
+
+    Args:
+        keep: None for a call that has not come through torch's dispatcher. That keeps if autograd
+            will record it; and gets None if a tensor is special, and so needs the dispatcher.
+        rows: only needed where no tensor has that many.
+        check: a functools.partial that may raise. It runs only before planning, so it must look at
+            nothing but the Spec and the limit on rows: a hit then proves that it would pass again.
     """
-    fields, addresses, leading, counted = describe(schedule, tensors, options, keep, spare)
-    tokens = leading.numel()
-    if rows is None:
-        rows = tokens if counted is None else counted
-    key = fields, check and check.func
-    try:
-        known = _runners.get(key, ())
-    except TypeError:  # an argument that cannot be hashed, which the check will name
-        known = ()
-    for runner in known:
-        if rows in runner.rows:
-            break
-    else:
-        if check is not None:
-            check()
-        runner = _plan(key, rows)
-    results = runner(tensors, addresses, leading, tokens, rows)
-    if schedule.inputs[-1] == "out" and tensors[-1] is not None:
-        increment_version(tensors[-1])
-    return results
-
-
-def describe(
-    schedule: Schedule, tensors: Sequence[Any], options: Options, keep: bool, spare: bool
-) -> tuple[tuple[Any, ...], list[int], Any, int | None]:
-    """A Spec's fields, the addresses, the tokens' dimensions, and the rows if a tensor has them.
-
-    It runs on every call and before any check, so it is lean, and takes tensors of any shape.
-    """
-    first = tensors[0]
-    leading = first.shape[:-1]
-    dims, rows = len(leading), None
-    operands: list[Any] = []
-    addresses = []
-    for x, counts in zip(tensors, schedule.counts(tensors, options), strict=False):
+    eager, trains, leading = keep is None, False, None
+    operands: list[Any] = [None] * len(tensors)
+    addresses, each_counts = [0] * len(tensors), schedule.counts(tensors, options)
+    for index, x in enumerate(tensors):
         if x is None:
-            operands.append(None)
-            addresses.append(0)
             continue
-        address, shape = x.data_ptr(), x.shape
+        try:
+            if eager and (type(x) not in _PLAIN or x.is_neg()):
+                return None
+            addresses[index], shape, counts = (address := x.data_ptr()), x.shape, each_counts[index]
+        except RuntimeError:  # it has no storage
+            return None
+        if eager and not address:  # nor have meta tensors, or the zeros that autograd makes
+            return None
+        trains = trains or x.requires_grad
         if counts is FIXED:
             strides = x.stride()
         else:
-            if counts is ROWS:
+            if leading is None:
+                dims = len(leading := shape[:-1])
+                shape = (shape[-1],) if shape else ()
+            elif counts is ROWS:
                 rows, shape = shape[0], shape[1:]
             else:
-                shape = shape[dims:] if x is first or shape[:dims] == leading else None
-                rows = x.numel() if counts is SLOTS else rows
+                shape = shape[dims:] if shape[:dims] == leading else None
+            rows = x.numel() if counts is SLOTS else rows
             strides = () if x.is_contiguous() else _line_strides(x, shape)
-        operands.append((x.dtype, x.device, not address % ALIGNMENT, counts, shape, strides))
-        addresses.append(address)
-    out = tensors[-1] if schedule.inputs[-1] == "out" else None
-    fields = (
+        operands[index] = x.dtype, x.device, not address % ALIGNMENT, counts, shape, strides
+    if operands[0] is None or leading is None:
+        return None
+
+    out = tensors[-1] if schedule.has_out else None
+    key = (
         schedule,
         options,
         tuple(operands),
-        first.dim(),
-        keep,
+        dims,
+        keep := trains and torch.is_grad_enabled() if eager else keep,
         spare,
-        out is not None and any(x is not None and _may_overlap(out, x) for x in tensors[:-1]),
-        runtime.allows_tf32(first.dtype),
-        os.environ.get("GROUPED_GEMM_BACKEND"),
-        is_blocking(),
+        out is not None and _overlaps(out, tensors[:-1]),
+        operands[0][0] is torch.float32 and runtime.allows_tf32(torch.float32),
+        runtime.variable(b"GROUPED_GEMM_BACKEND"),
+        runtime.variable(b"CUDA_LAUNCH_BLOCKING") == b"1",
+        check and check.func,
     )
-    return fields, addresses, leading, rows
+    tokens = leading.numel()
+    rows = tokens if rows is None else rows
+    try:
+        for runner in _runners[key]:
+            if rows in runner.rows:
+                return runner, keep, addresses, leading, tokens, rows
+    except (KeyError, TypeError):  # the check will name an argument that cannot be hashed
+        pass
+    if check is not None:
+        check()
+    return _plan(key, rows), keep, addresses, leading, tokens, rows
 
 
 def clear() -> None:
@@ -114,7 +109,7 @@ def clear() -> None:
 
 
 def _plan(key: tuple[Any, ...], rows: int) -> Runner:
-    spec = Spec(*key[0])
+    spec = Spec(*key)
     plan = choose(spec, rows, runtime.machine(spec.device))
     for message in plan.warnings:
         _warn_once(message)
@@ -132,13 +127,16 @@ def _line_strides(x: Tensor, columns: Sequence[int] | None) -> tuple[int, ...] |
     return x.stride() if x.dim() == 2 and columns and len(columns) == x.stride(1) == 1 else None
 
 
-def _may_overlap(x: Tensor, y: Tensor) -> bool:
-    def end(t: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (last + 1) * t.element_size()
+def _overlaps(out: Tensor, inputs: Sequence[Tensor | None]) -> bool:
+    """Whether it might."""
 
-    first, second = sorted((x, y), key=Tensor.data_ptr)
-    return second.data_ptr() < end(first)
+    def span(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+    start, end = span(out)
+    spans = (span(x) for x in inputs if x is not None)
+    return any(other_start < end and start < other_end for other_start, other_end in spans)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Chooses who runs each of a schedule's steps, and which are fused. It touches no device."""
 
+import os
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ class Chooser:
         self.spec, self.machine = spec, machine
         self.builder = Builder(len(spec.operands), rows, spec.tf32)
         self.within_limit = self.builder.rows_pass(lambda rows: rows <= MAX_DIMENSION)
-        self.forced = rules.forced_backend(spec.options.backend, spec.default_backend)
+        self.forced = rules.forced_backend(
+            spec.options.backend, os.fsdecode(spec.default_backend or b"")
+        )
         refusal = rules.against_step_kernels(machine, self.forced) or passes.unavailability(machine)
         self.passes = passes.Passes(self.builder, machine, refusal)
         self.warnings: list[str] = []

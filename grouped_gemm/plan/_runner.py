@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from grouped_gemm import runtime
 from grouped_gemm.backends import make_program
 from grouped_gemm.plan._plan import Plan
-from grouped_gemm.steps import ROWS, TOKENS, Count, Run, Value
+from grouped_gemm.steps import ROWS, TOKENS, Count, Run, Value, dense_strides
 
 
 class Runner:
@@ -15,37 +18,47 @@ class Runner:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.rows = plan, plan.rows
-        self._blanks, self._nulls = [None] * len(plan.buffers), [0] * len(plan.buffers)
+        spec, device = plan.spec, plan.spec.device
+        self._gpu = device.index if device.type == "cuda" else None
+        self._allocate = runtime.allocator(device)
+        self._out = -1 if spec.schedule.has_out and spec.operands[-1] else None
+        # The last blank stays, and stands for an absent result.
+        self._blanks, self._nulls = [None] * (len(plan.buffers) + 1), [0] * len(plan.buffers)
+        self._outputs = [-1 if buffer is None else buffer for buffer in plan.outputs]
         self._stages: list[tuple[Any, ...]] = []
         for allocates, work, temporaries, frees in plan.stages:
             run = work if isinstance(work, Run) else None
             program = None
             if work and isinstance(work, list):
-                program = make_program(work, temporaries, plan.spec.device)
+                program = make_program(work, temporaries, device)
             self._stages.append((list(map(_allocation, allocates)), program, run, frees))
 
     def __call__(
         self, inputs: Sequence[Any], addresses: list[int], leading: Any, tokens: int, rows: int
     ) -> list[Any]:
         """`leading` has the tokens' dimensions, which results get too."""
-        first, tensors = inputs[0], [*inputs, *self._blanks]
+        if self._gpu is not None and self._gpu != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._gpu):
+                return self(inputs, addresses, leading, tokens, rows)
+        tensors = [*inputs, *self._blanks]
         addresses += self._nulls
         for allocations, program, run, frees in self._stages:
             for buffer, dtype, count, shape, strides in allocations:
-                if count is not None:
-                    shape = (*leading, *shape) if count is TOKENS else (rows, *shape)
-                if strides is None:
-                    tensors[buffer] = first.new_empty(shape, dtype=dtype)
-                else:
-                    tensors[buffer] = first.new_empty_strided(shape, strides, dtype=dtype)
-                addresses[buffer] = tensors[buffer].data_ptr()
+                if count is TOKENS and len(leading) != 1:
+                    strides = dense_strides(shape := (*leading, *shape))
+                elif count is not None:
+                    shape = (tokens if count is TOKENS else rows, *shape)
+                tensors[buffer] = made = self._allocate(shape, strides, dtype)
+                addresses[buffer] = made.data_ptr()
             if program is not None:
                 program(tokens, rows, addresses)
             elif run is not None:
                 self._run(run, tensors, addresses, leading, {TOKENS: tokens, ROWS: rows})
             for buffer in frees:
                 tensors[buffer] = None
-        return [None if buffer is None else tensors[buffer] for buffer in self.plan.outputs]
+        if self._out is not None:
+            increment_version(inputs[self._out])
+        return list(map(tensors.__getitem__, self._outputs))
 
     def _run(
         self, run: Run, tensors: list[Any], addresses: list[int], leading: Any, counts: Any
@@ -59,7 +72,7 @@ class Runner:
         if run.result is None:
             return
         buffer, _, count, shape, strides = _allocation(self.plan.buffers[run.result.buffer])
-        if strides is not None:
+        if count is None and result.stride() != strides:
             result.as_strided_(shape, strides)
         elif count is TOKENS and len(leading) != 1:
             result.resize_((*leading, *shape))
@@ -68,8 +81,8 @@ class Runner:
 
 def _allocation(x: Value) -> tuple[Any, ...]:
     if x.shape and isinstance(x.shape[0], Count):
-        return x.buffer, x.dtype, x.shape[0], x.shape[1:], None
-    return x.buffer, x.dtype, None, x.shape, None if x.is_contiguous else x.strides
+        return x.buffer, x.dtype, x.shape[0], x.shape[1:], x.strides
+    return x.buffer, x.dtype, None, x.shape, x.strides
 
 
 def _view(tensor: Tensor, x: Value, counts: dict[Any, int]) -> Tensor:

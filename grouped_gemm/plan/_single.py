@@ -69,6 +69,7 @@ PRODUCT = Schedule(
     ProductInputs._fields,
     lambda _, options: _OUTER if options.trans_a else _PLAIN,
     _product,
+    has_out=True,
 )
 SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)
 MOVE = Schedule("move", MoveInputs._fields, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move)

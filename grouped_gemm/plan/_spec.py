@@ -40,6 +40,7 @@ class Schedule:
     inputs: tuple[str, ...]
     counts: Callable[[Sequence[Any], Options], Sequence[Any]]  # what each input counts
     write: Callable[[Any, Sequence[Any], Options], Sequence[Value | None]]  # to a Chooser
+    has_out: bool = False  # whether its last input, if given, receives the result
 
 
 class Operand(NamedTuple):
@@ -61,8 +62,9 @@ class Spec(NamedTuple):
     spare: bool  # what was kept is not needed again
     overlapping: bool  # `out` and an input
     tf32: bool
-    default_backend: str | None  # GROUPED_GEMM_BACKEND
+    default_backend: bytes | None  # GROUPED_GEMM_BACKEND
     blocking: bool  # CUDA_LAUNCH_BLOCKING
+    checks: object = None  # that it has passed
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -33,6 +34,19 @@ def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:
         return function(device, stream, *arguments)
     with torch.cuda.device(device):
         return function(device, stream, *arguments)
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """A function of a shape, strides and a type. On a GPU, that must be the current one."""
+    if device.type == "cuda":  # Inductor's, which costs the host a third of what torch.empty does
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+# The environment as it is now, in bytes. os.environ takes a microsecond to find a name unset.
+variable = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:

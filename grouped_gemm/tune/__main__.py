@@ -12,7 +12,7 @@ from grouped_gemm import blaslt
 from grouped_gemm.backends import tuning
 from grouped_gemm.bench import timing
 from grouped_gemm.bench.workloads import UsageError
-from grouped_gemm.blaslt import checked, library_matmul
+from grouped_gemm.blaslt import checked, library_matmul, op
 from grouped_gemm.tune import problem, shapes
 from grouped_gemm.tune.shapes import Shape
 
@@ -77,7 +77,7 @@ def _tune(shape: Shape, device: torch.device, progress: Progress) -> tuple[str, 
     arguments = problem.arguments(shape, device)
     call, names = checked(**arguments), blaslt.algorithms(**arguments)
     expected = problem.expected(call)
-    runs = [partial(blaslt.run, call._replace(algorithm=index)) for index in range(len(names))]
+    runs = [partial(op, *call._replace(algorithm=index)) for index in range(len(names))]
 
     seconds: dict[int, float] = {}
     task = progress.add_task("algorithms", total=len(runs))

@@ -280,6 +280,6 @@ def test_a_green_context_stays_current_and_sets_the_grid(tmp_path):
     run = python(
         "tests/autograd/green_context.py",
         tmp_path / "trace.json",
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests"},
     )
     assert run.returncode == 0, run.stderr

@@ -53,7 +53,7 @@ def test_mlp(target, activation, meaning, ratio):
 
 
 @each_backend
-@pytest.mark.parametrize("leading", [(), (0,), (3, 7)])
+@pytest.mark.parametrize("leading", [(), (0,), (3, 47)])
 def test_dense_mlp(target, leading):
     inputs = [target.randn(*leading, H), *weights(target, experts=())]
     assert_matches(lambda x, *rest: mlp(x, **keywords(target, *rest)), reference_mlp, inputs)

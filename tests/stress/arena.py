@@ -53,8 +53,8 @@ class Arena:
 
             return replacement
 
-        places = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
-        places += [(torch, "empty_like"), (torch, "empty")]
+        places = [(torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty_strided")]
+        places += [(torch._C._dynamo.guards, "_empty_strided_cuda")]
         with contextlib.ExitStack() as stack:
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, inside(getattr(owner, name))))

@@ -15,7 +15,7 @@ from grouped_gemm.backends import tuning
 from grouped_gemm.bench import timing
 from grouped_gemm.bench.workloads import UsageError
 from grouped_gemm.blaslt._call import checked
-from grouped_gemm.blaslt._matmul import library_matmul, run
+from grouped_gemm.blaslt._matmul import library_matmul, op
 from grouped_gemm.tune import problem
 from grouped_gemm.tune.__main__ import main
 from grouped_gemm.tune.shapes import Shape, read_csv
@@ -129,7 +129,7 @@ def test_a_damaged_file_is_named_and_kept(file, content, capsys):
 )
 def test_the_check_passes_right_outputs_and_fails_each_wrong_one(options):
     call = checked(**problem.arguments(Shape(64, 64, 128, **options), torch.device("cuda")))
-    outputs, expected = run(call), problem.expected(call)
+    outputs, expected = op(*call), problem.expected(call)
     assert problem.is_right(outputs, expected)
     for index, output in enumerate(outputs):
         wrong = output * math.nan if output.is_floating_point() else torch.zeros_like(output)

@@ -100,7 +100,7 @@ bool may_use_lanes(const Queue& queue) {
         "reading the compute capability");
   if (!streams_may_overlap(capability, BLAS_CALL(LtGetVersion)())) return false;
 #endif
-  return count_sms(queue.device, queue.stream) == count_sms(queue.device);
+  return queue.sms == count_sms(queue.device);
 }
 
 void zero(const Stack& matrix, const Problem& problem) {

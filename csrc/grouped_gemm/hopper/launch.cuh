@@ -49,7 +49,7 @@ void launch_with(const Problem& problem, const Gather& gather,
                   static_cast<int>(problem.bias.columns),
                   slabs};
   // At most two tiles for each cluster.
-  const bool few = tiling.most_tiles() <= count_sms(problem.device, problem.stream);
+  const bool few = tiling.most_tiles() <= problem.sms;
   auto* claims = few ? nullptr : static_cast<Claims*>(problem.scratch);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {

@@ -27,7 +27,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
   const QuantizedWeights& weights = product.weights;
   const int rows = problem.out.rows;
   const Extents extents{weights.matrices, rows, weights.features, weights.depth, false};
-  Occupancy gpu{count_sms(problem.device, problem.stream), 0};
+  Occupancy gpu{problem.sms, 0};
   check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                problem.device),
         "the shared-memory query");

@@ -10,10 +10,10 @@
 namespace grouped_gemm {
 namespace {
 
-int resident_clusters(const void* function, const cudaLaunchConfig_t& config, int device) {
+int resident_clusters(const void* function, const cudaLaunchConfig_t& config, const Queue& queue) {
   static std::mutex mutex;
   static std::map<std::tuple<const void*, int, int, size_t>, int> known;
-  const int sms = count_sms(device, config.stream);
+  const int device = queue.device, sms = queue.sms;
   std::lock_guard lock(mutex);
   int& clusters = known[{function, device, sms, config.dynamicSmemBytes}];
   if (clusters == 0) {
@@ -56,7 +56,7 @@ void launch_persistent(const PersistentKernel& kernel, const void* params, long 
   config.attrs = &cluster;
   config.numAttrs = kernel.cluster_size > 1;  // GPUs before sm_90 have no clusters
 
-  const long long resident = resident_clusters(kernel.function, config, problem.device);
+  const long long resident = resident_clusters(kernel.function, config, problem);
   config.gridDim.x *= std::min(resident * kernel.waves, most_tiles);
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "the kernel's launch");

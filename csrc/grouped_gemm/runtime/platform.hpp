@@ -55,6 +55,6 @@ void* from_driver(const char* function, int version);
 void use_device(int device);
 
 int count_sms(int device);
-int count_sms(int device, void* stream);  // a green context's streams have only its share
+int count_sms(int device, void* stream);
 
 }  // namespace grouped_gemm

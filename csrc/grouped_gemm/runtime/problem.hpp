@@ -64,6 +64,7 @@ struct Stack {
 struct Queue {
   int device;
   void* stream;
+  int sms;  // that it may use: a green context's streams have only its share
 };
 
 // An operand that holds tokens: its row i is row slots[i] / top_k. Null slots mean no gather.
