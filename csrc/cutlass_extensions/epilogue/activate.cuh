@@ -17,14 +17,20 @@ class Activate {
     const float* row_weights;  // scale `out`, unless null
   };
 
-  __device__ Activate(const Params& params, const Activation& activation, const Tile& tile, int,
+  __device__ Activate(const Params& params, const Activation& activation, const Tile& tile, int row,
                       int end)
-      : params_(params), activation_(activation), tile_(tile), end_(end) {}
+      : params_(params),
+        activation_(activation),
+        tile_(tile),
+        end_(end),
+        next_weight_(load_weight(row)) {}
 
   __device__ static void prefetch(const Params&, const Tile&) {}
 
-  __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) const {
+  __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) {
     if (row >= end_) return;
+    const float weight = next_weight_;
+    next_weight_ = load_weight(row + kRowsAtOnce);
     const Gate gate = activation_.gate;
     const bool paired = activation_.paired();
     const int lane = kVector * row_lane(), paired_column = tile_.feature / 2 + lane;
@@ -37,7 +43,6 @@ class Activate {
       params_.pre.store_if(inside[slab], row, columns[slab], pre[slab]);
     }
 
-    const float weight = params_.row_weights ? params_.row_weights[row] : 1;
     Vector x = pre[0], up = pre[1];
     if (gate == Gate::kInterleaved) deinterleave(x, up);
     const Vector y = activate(x, up, weight);
@@ -58,6 +63,10 @@ class Activate {
   }
 
  private:
+  __device__ float load_weight(int row) const {
+    return params_.row_weights && row < end_ ? params_.row_weights[row] : 1;
+  }
+
   __device__ __forceinline__ Vector activate(const Vector& x, const Vector& up,
                                              float weight) const {
     Floats xs, ups, ys, unused[2];
@@ -73,6 +82,7 @@ class Activate {
   const Activation& activation_;
   const Tile& tile_;
   int end_;
+  float next_weight_;  // loaded a row ahead, to hide the latency
 };
 
 }  // namespace grouped_gemm

@@ -62,6 +62,9 @@ struct Tiling : Extents {
     return column_tiles * feature_tiles();
   }
 
+  // At most two for each cluster of two blocks, which need no counter to be dealt out.
+  bool has_few_tiles(int sms) const { return most_tiles() <= sms; }
+
   // Tile `index` of the group's count(size).
   GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
     int depth = kRaggedRows ? (group < groups ? shared : 0) : size;

@@ -3,10 +3,16 @@
 #pragma once
 
 #include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/scheduler/tiling.hpp"
 #include "grouped_gemm/quantized/quantized.hpp"
 #include "grouped_gemm/runtime/problem.hpp"
 
 namespace grouped_gemm::hopper {
+
+inline Extents extents_of(const Problem& problem, int rows, int features) {
+  return {static_cast<int>(problem.groups()), rows, features, static_cast<int>(problem.a.columns),
+          problem.accumulate};
+}
 
 // Each element type compiles in a file of its own, in parallel.
 template <DType dtype>

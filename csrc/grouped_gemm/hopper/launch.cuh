@@ -39,18 +39,15 @@ void launch_with(const Problem& problem, const Gather& gather,
                    Epilogue<Config, Store>>;
   const int groups = problem.groups();
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
-  const Extents extents{groups, rows, features, static_cast<int>(problem.a.columns),
-                        problem.accumulate};
-  const Tiling<Config> tiling{extents};
+  const Tiling<Config> tiling{extents_of(problem, rows, features)};
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,
                   problem.bias.column_stride,
                   groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
-  // At most two tiles for each cluster.
-  const bool few = tiling.most_tiles() <= problem.sms;
-  auto* claims = few ? nullptr : static_cast<Claims*>(problem.scratch);
+  auto* claims =
+      tiling.has_few_tiles(problem.sms) ? nullptr : static_cast<Claims*>(problem.scratch);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
     loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));

@@ -12,6 +12,21 @@ constexpr size_t kCounterBytes = 256;  // of the scratch, in front of any partia
 
 size_t counter_bytes(const Step&) { return kCounterBytes; }
 
+// A product of few tiles needs no counter, and its caller then saves an allocation.
+template <Product kind>
+size_t counter_bytes_of(const Step& step) {
+  const Problem problem = problem_of(step);
+  const int rows = step.has("slots") ? step.tensor("slots").columns : problem.a.rows;
+  const Tiling<KernelConfig<uint16_t, uint16_t, kind>> tiling{
+      extents_of(problem, rows, problem.out.columns)};
+  return tiling.has_few_tiles(step.sms) ? 0 : kCounterBytes;
+}
+
+size_t product_bytes(const Step& step) {
+  return step.number("trans_a") ? counter_bytes_of<Product::kWeightGradient>(step)
+                                : counter_bytes_of<Product::kWeightsNK>(step);
+}
+
 Stack partial_sums(const Step& step, int64_t parts, int64_t columns) {
   return {step.scratch.at(0, 0, kCounterBytes), DType::kFloat32, 1, parts, columns, 0, columns, 1};
 }
@@ -79,7 +94,7 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
-  return {{"hopper.product", {product, counter_bytes}},
+  return {{"hopper.product", {product, product_bytes}},
           {"hopper.activate", {activate, counter_bytes}},
           {"hopper.differentiate", {differentiate, bytes_with<parts_by_row>}},
           {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
