@@ -70,7 +70,7 @@ def cuda(folder: Folder) -> Recipe:
         defines += " -DGROUPED_GEMM_SM80 -DGROUPED_GEMM_ROUTING"
         kernels = _sources("quantized", "bf16.cu fp16.cu")
         kernels |= _sources("cutlass", "bf16.cu fp16.cu product.cu")
-        kernels |= _sources("grouped_mm", "grouped_mm.cu")
+        kernels |= _sources("grouped_mm", "grouped_mm.cu") | _sources("few_slots", "launchers.cu")
         sources |= dict.fromkeys([*kernels, *_ROUTING], " ".join([device, *modern]))
         sources |= _sources("runtime", "persistent.cpp") | {"routing/launchers.cpp": ""}
         for backend in ("quantized", "cutlass", "grouped_mm"):

@@ -6,9 +6,11 @@ from pathlib import Path
 import peft
 import torch
 from rich.progress import Progress
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-import grouped_gemm.integrations.transformers  # noqa: F401
+from grouped_gemm.integrations.peft import get_peft_model
+from grouped_gemm.integrations.transformers import experts_weights, from_pretrained
+from grouped_gemm.quant.formats import FORMATS
 
 
 def main() -> None:
@@ -16,6 +18,8 @@ def main() -> None:
     parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("output", type=Path, help="a new folder, for the adapter")
+    parser.add_argument("--quantize", choices=FORMATS, help="a plain model's experts, as it loads")
+    parser.add_argument("--group-size", type=int, help="default: 128 for int4")
     parser.add_argument("--lr", type=float, default=2e-4)
     for name, default in {"steps": 100, "batch": 4, "context": 512, "rank": 8}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
@@ -34,17 +38,21 @@ def main() -> None:
 
     torch.manual_seed(0)
     gpu = torch.cuda.is_available()
-    base = AutoModelForCausalLM.from_pretrained(
-        args.model,
-        experts_implementation="grouped_gemm",
-        dtype=torch.bfloat16 if gpu else torch.float32,
-        device_map="cuda" if gpu else "cpu",
-    )
-    stacks = [n for n, p in base.named_parameters() if p.dim() == 3 and n.endswith("_proj")]
+    try:
+        base = from_pretrained(
+            args.model,
+            quantize=args.quantize,
+            group_size=args.group_size or (128 if args.quantize == "int4" else None),
+            dtype=torch.bfloat16 if gpu else torch.float32,
+            device_map="cuda" if gpu else "cpu",
+        )
+        stacks = [name for name, _, _ in experts_weights(base)]
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot load {args.model}: {error}")
     if not stacks:
         parser.error(f"{args.model} has no experts; expected a mixture-of-experts model")
     lora = peft.LoraConfig(r=args.rank, target_modules=[], target_parameters=stacks)
-    model = peft.get_peft_model(base, lora).train()
+    model = get_peft_model(base, lora).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
 
     windows, losses = tokens.unfold(0, args.context, 1), []

@@ -14,6 +14,7 @@ const Launchers& launchers() {
     Launchers built = blaslt_launchers();
 #ifdef GROUPED_GEMM_SM80
     built.merge(cutlass_launchers());
+    built.merge(few_slots_launchers());
     built.merge(grouped_mm_launchers());
     built.merge(quantized_launchers());
 #endif

@@ -68,6 +68,7 @@ template <class On, int kInFlight>
 __global__ void __launch_bounds__(kThreads, kInFlight > 4 ? 3 : 4) combine_rows(const On on) {
   // Held as a Vector, each 16-bit value would take a register of its own.
   using Packed = std::conditional_t<sizeof(typename On::Vector) == 16, uint4, typename On::Vector>;
+  follow_earlier_kernels();
   for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
     const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
     const int vector = i - token * on.vectors();
@@ -182,7 +183,7 @@ void combine(const Queue& queue, const Move& move) {
     const auto kernel = on.top_k <= 2   ? combine_rows<On, 2>
                         : on.top_k <= 4 ? combine_rows<On, 4>
                                         : combine_rows<On, 8>;
-    launch(kernel, on.tokens.rows * on.vectors(), queue, on);
+    launch_early(kernel, on.tokens.rows * on.vectors(), queue, on);
   });
 }
 

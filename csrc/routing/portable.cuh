@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "cutlass_extensions/overlap.cuh"
+#include "grouped_gemm/runtime/persistent.hpp"
 #include "grouped_gemm/runtime/platform.hpp"
 #include "grouped_gemm/runtime/problem.hpp"
 
@@ -66,13 +68,52 @@ inline constexpr int kThreads = 256;
 __device__ inline int64_t first_item() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ inline int64_t item_stride() { return int64_t{gridDim.x} * kThreads; }
 
+inline unsigned blocks_for(int64_t items) {
+  return std::min<int64_t>((items + kThreads - 1) / kThreads, 1 << 20);
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t items, const Queue& queue,
             const Arguments&... arguments) {
   if (items == 0) return;
-  const unsigned blocks = std::min<int64_t>((items + kThreads - 1) / kThreads, 1 << 20);
-  kernel<<<blocks, kThreads, 0, static_cast<GPU(Stream_t)>(queue.stream)>>>(arguments...);
+  kernel<<<blocks_for(items), kThreads, 0, static_cast<GPU(Stream_t)>(queue.stream)>>>(
+      arguments...);
   check(GPU_CALL(GetLastError)(), "a routing kernel's launch");
+}
+
+// Likewise for a kernel that calls follow_earlier_kernels.
+template <class... Parameters>
+void launch_early(void (*kernel)(Parameters...), int64_t items, const Queue& queue,
+                  std::common_type_t<Parameters>... arguments) {
+#ifdef __HIP_PLATFORM_AMD__
+  launch(kernel, items, queue, arguments...);
+#else
+  void* pointers[] = {&arguments...};
+  if (items == 0) return;
+  launch_overlapping(reinterpret_cast<const void*>(kernel), blocks_for(items), kThreads, 0,
+                     pointers, queue);
+#endif
+}
+
+// Stops the kernel on a bad expert id. A dropped slot gets the key after the last expert's.
+__device__ inline unsigned key_of(int64_t id, int experts) {
+  if (id < -1 || id > experts) {
+    fail(
+        "grouped_gemm: expert_ids has %lld; expected 0 to %lld, or -1 or %lld for a dropped slot\n",
+        id, experts - 1, experts);
+  }
+  return id < 0 ? experts : id;
+}
+
+// Of a routing weight of any float type.
+template <class T>
+__device__ T read_weight(const Stack& weights, int64_t index) {
+  const void* data = weights.data;
+  if (weights.dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  if (weights.dtype == DType::kFloat64) return static_cast<const double*>(data)[index];
+  return weights.dtype == DType::kFloat16
+             ? static_cast<float>(static_cast<const __half*>(data)[index])
+             : static_cast<float>(static_cast<const BFloat16*>(data)[index]);
 }
 
 }  // namespace grouped_gemm::routing

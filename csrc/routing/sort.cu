@@ -14,16 +14,6 @@ namespace {
 // The scratch holds three arrays of one int per slot, and then the library's own.
 constexpr int kArrays = 3;
 
-// A dropped slot gets the key after the last expert's.
-__device__ unsigned key_of(int64_t id, int experts) {
-  if (id < -1 || id > experts) {
-    fail(
-        "grouped_gemm: expert_ids has %lld; expected 0 to %lld, or -1 or %lld for a dropped slot\n",
-        id, experts - 1, experts);
-  }
-  return id < 0 ? experts : id;
-}
-
 // Records where a slot has gone.
 struct Placer {
   int* rows;
@@ -33,20 +23,10 @@ struct Placer {
     rows[slot] = kept ? row : -2 - row;
     if (!weights.data) return;
     if (row_weights.dtype == DType::kFloat64) {
-      static_cast<double*>(row_weights.data)[row] = kept ? weight<double>(slot) : 0;
+      static_cast<double*>(row_weights.data)[row] = kept ? read_weight<double>(weights, slot) : 0;
     } else {
-      static_cast<float*>(row_weights.data)[row] = kept ? weight<float>(slot) : 0;
+      static_cast<float*>(row_weights.data)[row] = kept ? read_weight<float>(weights, slot) : 0;
     }
-  }
-
-  template <class T>
-  __device__ T weight(int slot) const {
-    const void* data = weights.data;
-    if (weights.dtype == DType::kFloat32) return static_cast<const float*>(data)[slot];
-    if (weights.dtype == DType::kFloat64) return static_cast<const double*>(data)[slot];
-    return weights.dtype == DType::kFloat16
-               ? static_cast<float>(static_cast<const __half*>(data)[slot])
-               : static_cast<float>(static_cast<const BFloat16*>(data)[slot]);
   }
 };
 
@@ -89,6 +69,7 @@ __global__ void sort_few(GroupSizes ids, int count, int experts, int* slots, con
   __shared__ int counts[kThreads];
   auto* keys = reinterpret_cast<unsigned*>(vectors);  // the expert, and then the slot
   const int used = divide_up(count, 4);
+  follow_earlier_kernels();
 #pragma unroll 4
   for (int slot = threadIdx.x; slot < 4 * used; slot += kThreads) {
     keys[slot] = key_of(slot < count ? ids[slot] : -1, experts) << kFewBits | slot;
@@ -146,8 +127,8 @@ void sort(const Queue& queue, const Sort& sort, const Stack& scratch) {
   auto ints = [](const Stack& x) { return static_cast<int*>(x.data); };
   const Placer place{ints(rows), weights, row_weights};
   if (count <= kFewSlots) {
-    return launch(sort_few, kTeam * (count + experts), queue, values, count, experts, ints(slots),
-                  place, ints(sizes));
+    return launch_early(sort_few, kTeam * (count + experts), queue, values, count, experts,
+                        ints(slots), place, ints(sizes));
   }
   auto array = [&](int i) {
     return scratch.at(0, 0, i * array_bytes(count) / size_of(scratch.dtype));

@@ -36,13 +36,24 @@ class Composed:
         return x.to(dtype)
 
     def product(
-        self, a: Tensor, b: Any, sizes: Tensor | None, bias: Tensor | None, dtype: Any = None
+        self,
+        a: Tensor,
+        b: Any,
+        sizes: Tensor | None,
+        bias: Tensor | None,
+        dtype: Any = None,
+        routing: Routing | None = None,
+        adapter: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        if routing is not None:
+            a = gather(a, routing.rows, None, routing.slots.shape[0], True, self.backend)
+        options = Options(backend=self.backend, dtype=dtype)
+        parts: tuple[Any, ...] = (b, None, None, None)
         if isinstance(b, Quantized):
             options = Options(None, self.backend, tuple(b.packing), trans_b=True, dtype=dtype)
-            return product((a, b.parts[0], bias, sizes, *b.parts[1:], None), options)[0]
-        tensors = a, b, bias, sizes, None, None, None, None
-        return product(tensors, Options(backend=self.backend, dtype=dtype))[0]
+            parts = b.parts
+        y = product((a, parts[0], bias, sizes, *parts[1:], None), options)[0]
+        return y if adapter is None else y + self.product(*adapter, sizes, None, dtype)
 
     def activated(
         self,
@@ -53,11 +64,10 @@ class Composed:
         activation: Callable[[Tensor], Tensor],
         row_weights: Tensor | None,
         routing: Routing | None,
+        adapter: tuple[Tensor, Tensor] | None,
     ) -> tuple[Tensor, None]:
         """What the activation makes of the unused rows, the next product ignores."""
-        if routing is not None:
-            a = gather(a, routing.rows, None, routing.slots.shape[0], True, self.backend)
-        hidden = activation(self.product(a, b, sizes, bias))
+        hidden = activation(self.product(a, b, sizes, bias, None, routing, adapter))
         if row_weights is None:
             return hidden.to(a.dtype), None
         return self.weigh(hidden, row_weights, sizes, a.dtype), None

@@ -11,18 +11,18 @@ from torch.autograd.graph import increment_version
 from grouped_gemm import plan
 from grouped_gemm.autograd._composed import Composed
 from grouped_gemm.autograd._op import Call, Derivative, Op
-from grouped_gemm.plan import LAYER, LAYER_BACKWARD, Kept, Layer
+from grouped_gemm.plan import DIFFERENTIABLE, LAYER, LAYER_BACKWARD, Kept, Layer
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.runtime.layout import memory_order
-
-_DIFFERENTIABLE = 6
 
 
 def _fake_forward(call: Call) -> list[Any]:
     inputs = Layer.of(call.tensors, call.options)
     x, ids, (outputs, intermediate) = inputs.x, inputs.ids, inputs.down.shape[-2:]
     rows, width = x.shape[:-1] if ids is None else (ids.numel(),), inputs.up.shape[-2]
-    kept = Kept(x.new_empty((*rows, width)), None, None, None, None, None)
+    kept = Kept(x.new_empty((*rows, width)), None)
+    if inputs.up_a is not None:
+        kept = kept._replace(thin=x.new_empty((*rows, inputs.up_a.shape[1])))
     if plan.keeps_hidden(inputs):
         kept = kept._replace(hidden=x.new_empty((*rows, intermediate)))
     if ids is not None:
@@ -39,7 +39,7 @@ def _fake_backward(call: Call) -> list[Any]:
     x = call.tensors[0]
 
     def gradient(index: int, like: Tensor) -> Tensor:
-        if index in (0, 5):
+        if Layer._fields[index] in ("x", "weights"):
             return x.new_empty(like.shape, dtype=weight_dtype(x.dtype) if index else x.dtype)
         order = memory_order(like.stride())
         return torch.empty_permuted(like.shape, order, dtype=x.dtype, device=x.device)
@@ -51,26 +51,40 @@ def _fake_backward(call: Call) -> list[Any]:
 def _flops(call: Call) -> int:
     inputs = Layer.of(call.tensors, call.options)
     rows = math.prod(inputs.x.shape[:-1] if inputs.ids is None else inputs.ids.shape)
-    up, down = (2 * rows * math.prod(weight.shape[-2:]) for weight in (inputs.up, inputs.down))
+    adapters = inputs.up_a, inputs.up_b, inputs.down_a, inputs.down_b
+    up, down, up_a, up_b, down_a, down_b = (
+        0 if weight is None else 2 * rows * math.prod(weight.shape[-2:])
+        for weight in (inputs.up, inputs.down, *adapters)
+    )
     if call.options.needs is None:
-        return up + down
-    needs = Layer._make((*call.options.needs, False, False))
-    through_down = needs.x or needs.up or needs.up_bias or needs.weights
-    return up * (needs.x + needs.up) + down * (through_down + needs.down)
+        return up + down + up_a + up_b + down_a + down_b
+    needs = Layer(*call.options.needs)
+    through = plan.reaches_pre(needs)
+    return (
+        up * (needs.x + needs.up)
+        + up_a * (needs.x + needs.up_a)
+        + up_b * ((needs.x or needs.up_a) + needs.up_b)
+        + down * (through + needs.down)
+        + down_a * (through + needs.down_a + needs.down_b)
+        + down_b * ((through or needs.down_a) + needs.down_b)
+    )
 
 
 def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
-    inputs, kept = plan.LayerInputs(*call.tensors), Kept(*results[1:])
+    """What is absent may have come as an empty tensor."""
+    count, kept = len(Layer._fields), Kept(*results[1:])
+    inputs, parts = Layer._make(call.tensors[:count]), call.tensors[count:]
     hidden = kept.hidden if plan.keeps_hidden(inputs) and ctx.needs_input_grad[2] else None
+    thin = None if inputs.up_a is None else kept.thin
     if inputs.ids is None:
-        ctx.save_for_backward(*inputs, kept.pre, hidden, None, None)
+        ctx.save_for_backward(*inputs, *parts, kept.pre, hidden, thin, None, None)
     else:
-        routed = *inputs[:6], kept.rows, kept.sizes, *inputs[8:]
-        ctx.save_for_backward(*routed, kept.pre, None, kept.slots, kept.row_weights)
+        routed = *inputs[:DIFFERENTIABLE], kept.rows, kept.sizes, *parts
+        ctx.save_for_backward(*routed, kept.pre, None, thin, kept.slots, kept.row_weights)
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    needs, saved = ctx.needs_input_grad[:_DIFFERENTIABLE], ctx.saved_tensors
+    needs, saved = ctx.needs_input_grad[:DIFFERENTIABLE], ctx.saved_tensors
     # Unless the graph is retained, the pre-activation's gradient may overwrite it.
     spare = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
     grads = layer_backward((*saved, grad), ctx.options._replace(needs=needs), spare=spare)
@@ -80,7 +94,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 
 def _save_backward(ctx: Any, call: Call, _: object) -> None:
-    *inputs, _, _, slots, _, grad = call.tensors
+    *inputs, _, _, _, slots, _, grad = call.tensors
     ctx.save_for_backward(*inputs, slots, grad)
 
 
@@ -88,8 +102,10 @@ def _second_derivative(ctx: Any, *cotangents: Any) -> list[Tensor | None]:
     """What was kept lies outside the graph, so this runs the layer again, a step at a time."""
     *inputs, slots, grad = ctx.saved_tensors
     options = ctx.options
-    steps = Composed(options.backend, None if slots is None else (slots, *inputs[6:8]))
-    free = [i for i in range(_DIFFERENTIABLE) if options.needs[i] or ctx.needs_input_grad[i]]
+    steps = Composed(
+        options.backend, None if slots is None else (slots, *inputs[DIFFERENTIABLE:][:2])
+    )
+    free = [i for i in range(DIFFERENTIABLE) if options.needs[i] or ctx.needs_input_grad[i]]
     given = [i for i in free if options.needs[i] and cotangents[i] is not None]
 
     def run(*leaves: Tensor) -> Tensor:
@@ -114,8 +130,8 @@ layer = Op(
 layer_backward = Op(
     "layer_backward",
     LAYER_BACKWARD,
-    _DIFFERENTIABLE,
+    DIFFERENTIABLE,
     _fake_backward,
-    Derivative(_save_backward, _second_derivative, _DIFFERENTIABLE),
+    Derivative(_save_backward, _second_derivative, DIFFERENTIABLE),
     _flops,
 )

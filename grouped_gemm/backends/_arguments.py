@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, parts
 
 
@@ -34,6 +35,6 @@ def of_weight(weight: Quantized) -> dict[str, Any]:
         "zeros": zeros,
         "features": packing.n,
         "depth": packing.k,
-        "bits": packing.bits,
+        "format": BY_CODE[packing.code].name,
         "group_shift": (packing.group_size or 2**30).bit_length() - 1,
     }

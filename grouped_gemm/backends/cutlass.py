@@ -44,6 +44,8 @@ def _lower_quantized(builder: Builder, product: Product) -> None:
     if product.accumulate or not out.is_contiguous:
         target = builder.empty(out.shape, out.dtype)
     ready = quantized.with_input(builder, product)._replace(out=target, accumulate=False)
-    builder.launch("cutlass.quantized", **arguments.of_product(ready))
+    builder.launch(
+        "cutlass.quantized", **arguments.of_product(ready), may_split=not builder.deterministic
+    )
     if target is not out:
         builder.copy(target, out, product.accumulate)

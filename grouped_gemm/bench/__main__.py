@@ -43,7 +43,7 @@ def _run(args: argparse.Namespace) -> None:
     title = f"{suite.name} suite, {name}, {kind}, torch {torch.__version__}"
     console.print(title)
 
-    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend))
+    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend), args.format)
     results = _measure(suite, workloads, settings, console)
     if args.kernels and gpu:
         for result, workload in zip(results, workloads, strict=True):

@@ -35,15 +35,24 @@ def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
 
 
 def decoder(function: layer.Layer, inputs: layer.Inputs, tokens: int) -> Callable[[], list[Tensor]]:
-    """Runs the tokens a few at a time, each batch from a graph of its own."""
+    """Runs the tokens a few at a time, all from one graph."""
     batches = zip(*(t.split(tokens) for t in inputs[:3]), strict=True)
     calls = [partial(function, *batch, *inputs[3:]) for batch in batches]
-    return graphed(calls) if inputs.x.is_cuda else lambda: [call() for call in calls]
+
+    def in_turn() -> list[Tensor]:
+        return [call() for call in calls]
+
+    if not inputs.x.is_cuda:
+        return in_turn
+    replay = graphed([in_turn])
+    return lambda: replay()[0]
 
 
 def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
-    inputs = layer.make_inputs(workload, settings)
-    expected = layer.reference(*layer.widened(inputs))
+    inputs = plain = layer.make_inputs(workload, settings)
+    if settings.format is not None:
+        inputs, plain = layer.quantized(plain, settings.format)
+    expected = layer.reference(*layer.widened(plain))
     contenders: dict[str, Callable[[], object]] = {}
 
     def enter(name: str, function: layer.Layer) -> None:
@@ -56,7 +65,7 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     peers = {"composed": partial(enter, "composed", layer.composed)}
     absent = admit(peers if settings.peers else {})
     touched = sum(len(ids.unique()) for ids in inputs.ids.split(tokens))
-    moved = touched * (inputs.up[0].nbytes + inputs.down[0].nbytes)
+    moved = touched * (inputs.up.nbytes + inputs.down.nbytes) // workload.experts
     seconds = _against_copy(contenders, moved, settings)
     per_call = {name: total / ROUTINGS for name, total in seconds.items()}
     return Result(workload.name, f"T={tokens}", moved // ROUTINGS, per_call, absent)

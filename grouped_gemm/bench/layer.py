@@ -1,15 +1,17 @@
 """An MoE layer's inputs, and the ways to compute it."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm import moe
+from grouped_gemm import moe, quantize
 from grouped_gemm.bench.suite import Settings
 from grouped_gemm.bench.workloads import Workload
+
+GROUP_SIZES = {"int4": 128, "int8": None, "mxfp4": None, "nvfp4": None}  # for each format
 
 
 class Inputs(NamedTuple):
@@ -31,6 +33,13 @@ def make_inputs(workload: Workload, settings: Settings) -> Inputs:
     up = settings.randn(experts, 2 * intermediate, hidden, scale=hidden**-0.5)
     down = settings.randn(experts, hidden, intermediate, scale=intermediate**-0.5)
     return Inputs(settings.randn(workload.tokens, hidden), ids, weights, up, down)
+
+
+def quantized(inputs: Inputs, format: str) -> tuple[Inputs, Inputs]:
+    """With the weights in that format, and with what those stand for."""
+    weights: Any = [quantize(w, format, GROUP_SIZES[format]) for w in (inputs.up, inputs.down)]
+    plain = [weight.dequantize() for weight in weights]
+    return Inputs._make([*inputs[:3], *weights]), Inputs._make([*inputs[:3], *plain])
 
 
 def widened(tensors: Iterable[Tensor]) -> list[Tensor]:

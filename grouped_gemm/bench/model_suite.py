@@ -1,19 +1,23 @@
-"""The suites of a whole transformers model, against its `grouped_mm`: training, and `generate`."""
+"""The suites of a whole transformers model: training, `generate` and LoRA."""
 
 import importlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grouped_gemm import nn
+from grouped_gemm.bench.layer import GROUP_SIZES
 from grouped_gemm.bench.suite import AUTO, BASELINE, OURS, Result, Settings, Suite, peak_mib
 from grouped_gemm.bench.timing import race
 from grouped_gemm.bench.workloads import WORKLOADS, UsageError, Workload
 
 LAYERS, VOCABULARY, CONTEXT = 4, 4096, 2048
+RANK = 16
 BATCHES, PROMPT, NEW_TOKENS = (1, 16), 16, 32
 _THEIRS = "grouped_mm"
 
@@ -97,6 +101,47 @@ def _generate(workload: Workload, settings: Settings) -> Iterator[Result]:
         )
 
 
+def _lora(workload: Workload, settings: Settings) -> Iterator[Result]:
+    """The embedding trains in both, so that each backward pass goes through every layer."""
+    base = _make_model(workload, settings)
+    try:
+        import peft
+
+        from grouped_gemm.integrations.peft import get_peft_model
+    except ImportError as error:
+        raise UsageError(f"the lora suite needs peft: {error}") from error
+    if settings.format is not None:
+        nn.quantize_module(base, settings.format, GROUP_SIZES[settings.format])
+    names = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=RANK, target_modules=[], target_parameters=names)
+    model = get_peft_model(base, config)
+    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    embedding = base.get_input_embeddings().weight.requires_grad_()
+    tokens = torch.randint(VOCABULARY, (1, workload.tokens), device=settings.device)
+    # The same modules, without peft's wrappers.
+    blocks = [(layer.mlp, layer.mlp.experts) for layer in base.model.layers]
+
+    def step(adapted: bool) -> tuple[Tensor, ...]:
+        for block, wrapper in blocks:
+            block.experts = wrapper if adapted else wrapper.get_base_layer()
+        leaves = [embedding, *adapters * adapted]
+        return torch.autograd.grad(base(tokens, labels=tokens).loss, leaves)
+
+    steps = {OURS: partial(step, True), BASELINE: partial(step, False)}
+    with _routing_held(base):  # a new adapter adds nothing
+        _verify(steps[OURS]()[:1], steps[BASELINE]())
+    details = {}
+    if settings.device.type == "cuda":
+        details["MiB at the peak"] = {
+            OURS: peak_mib(steps[OURS]),
+            "frozen": peak_mib(steps[BASELINE]),
+        }
+    seconds = race(steps, settings.method, settings.device)
+    details["Milliseconds"] = {name: 1000 * time for name, time in seconds.items()}
+    flops = 12 * LAYERS * workload.rows * workload.hidden * workload.intermediate
+    yield Result(workload.name, "step", flops, seconds, details=details)
+
+
 def _routing_held(model: Any) -> ExitStack:
     """Repeats each router's first choice of experts, which a rounding could otherwise change."""
     first: dict[Any, Tensor] = {}
@@ -121,3 +166,9 @@ def _verify(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
 
 SUITE = Suite("model", _THEIRS, "expert TFLOP/s", 1, run, (WORKLOADS["qwen3-30b-a3b"],))
 GENERATE = SUITE._replace(name="generate", cases=len(BATCHES), run=_generate)
+LORA = SUITE._replace(
+    name="lora",
+    baseline="frozen experts",
+    run=_lora,
+    workloads=(replace(SUITE.workloads[0], tokens=CONTEXT),),
+)

@@ -18,6 +18,7 @@ from grouped_gemm.bench import (
     model_suite,
     quantized_suites,
 )
+from grouped_gemm.bench.layer import GROUP_SIZES
 from grouped_gemm.bench.suite import AUTO
 from grouped_gemm.bench.workloads import (
     DEFAULT_SKEW,
@@ -36,6 +37,7 @@ SUITES = {
         layer_suite.SUITE,
         model_suite.SUITE,
         model_suite.GENERATE,
+        model_suite.LORA,
         host_suite.SUITE,
         bandwidth_suites.DECODE,
         bandwidth_suites.ROUTING,
@@ -76,6 +78,9 @@ def parser() -> argparse.ArgumentParser:
     case.add_argument("--tokens", type=positive, help=f"default: {DEFAULT_TOKENS}, or a workload's")
     case.add_argument("--skew", type=float, help=f"routing imbalance; default: {DEFAULT_SKEW}")
     case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
+    case.add_argument(
+        "--format", choices=GROUP_SIZES, help="quantises the decode or lora suite's experts"
+    )
     how = result.add_argument_group("how")
     how.add_argument("--quick", action="store_true", help="only ours against the baseline, briefly")
     how.add_argument(
@@ -122,7 +127,9 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if sizes and args.suite in ("decode", "model", "generate", "quantized-decode"):
+    if args.format and args.suite not in ("decode", "lora"):
+        raise UsageError("--format needs --suite decode or lora")
+    if sizes and args.suite in ("decode", "model", "generate", "lora", "quantized-decode"):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

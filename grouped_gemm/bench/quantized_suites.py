@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, v
 from grouped_gemm.bench.timing import graphed, race
 from grouped_gemm.bench.workloads import Workload
 
-FORMATS = {"int4": 128, "int8": None}  # and their groups
 _TORCH_INT4 = "torch int4"
 _COLD_BYTES = 2**27  # of packed copies that `linear` takes in turn, so that none stays in L2
 
@@ -26,17 +24,10 @@ def _contenders(
 ) -> Iterator[tuple[str, layer.Layer, layer.Inputs, layer.Inputs]]:
     """Each one's name, function and inputs, and the dequantised inputs of its reference."""
     yield BASELINE, moe, inputs, inputs
-    for format, group_size in FORMATS.items():
-        up: Any = quantize(inputs.up, format, group_size)
-        down: Any = quantize(inputs.down, format, group_size)
-        plain = inputs._replace(up=up.dequantize(), down=down.dequantize())
+    for format in layer.GROUP_SIZES:
+        given, plain = layer.quantized(inputs, format)
         for name, backend in settings.ours().items():
-            yield (
-                f"{name} {format}",
-                partial(moe, backend=backend),
-                inputs._replace(up=up, down=down),
-                plain,
-            )
+            yield f"{name} {format}", partial(moe, backend=backend), given, plain
 
 
 def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -95,7 +86,7 @@ def _linear(workload: Workload, settings: Settings) -> Iterator[Result]:
     for _ in range(copies):
         weight = settings.randn(n, k, scale=k**-0.5)
         enter(BASELINE, partial(linear, weight=weight), weight)
-        packed = quantize(weight, "int4", FORMATS["int4"])
+        packed = quantize(weight, "int4", layer.GROUP_SIZES["int4"])
         for name, backend in settings.ours().items():
             enter(
                 f"{name} int4", partial(linear, weight=packed, backend=backend), packed.dequantize()

@@ -21,6 +21,7 @@ class Settings:
     method: Method
     peers: bool
     backends: tuple[str, ...] = (AUTO,)
+    format: str | None = None  # of the experts' weights
 
     def ours(self) -> dict[str, str | None]:
         """Our contenders' names, each with its `backend` argument."""

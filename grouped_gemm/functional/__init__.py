@@ -4,7 +4,7 @@ from grouped_gemm.functional._activation import Activation, ActivationLike, reso
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
 from grouped_gemm.functional._mlp import mlp
-from grouped_gemm.functional._moe import moe
+from grouped_gemm.functional._moe import adapted_moe, moe
 from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
 from grouped_gemm.functional._router import SCORES, Aux, Routing, auxiliary, route
 from grouped_gemm.functional._sinkhorn import sinkhorn
@@ -15,6 +15,7 @@ __all__ = [
     "ActivationLike",
     "Aux",
     "Routing",
+    "adapted_moe",
     "auxiliary",
     "gmm",
     "linear",

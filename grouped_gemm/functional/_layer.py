@@ -25,7 +25,7 @@ def run(
     if isinstance(x, Tensor) and check.autocast_dtype(x) is not None:
         if isinstance(weights, Tensor) and weights.dtype == x.dtype != torch.float64:
             weights = weights.float()
-        layer = Layer._make((*check.autocast(*layer[:5]), weights, layer.ids, layer.sizes))
+        layer = Layer._make((*check.autocast(*layer[:5]), weights, *layer[6:]))
     (up, *up_parts), packing = as_arguments(layer.up)
     (down, *down_parts), down_packing = as_arguments(layer.down)
     tensors = layer.x, up, down, *layer[3:], *up_parts, *down_parts

@@ -33,7 +33,7 @@ def mlp(
             biases have no E, and down may have any number of rows.
         row_weights: of x's shape less H; fp32 or of x's type.
     """
-    layer = Layer(x, up, down, up_bias, down_bias, row_weights, None, batch_sizes)
+    layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes)
     return run(_check, layer, activation, backend)
 
 

@@ -31,8 +31,13 @@ def moe(
         expert_weights: [..., top_k], fp32 or of x's type.
         up, down, up_bias, down_bias, activation: as for mlp.
     """
-    layer = Layer(x, up, down, up_bias, down_bias, expert_weights, expert_ids, None)
+    layer = Layer(x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids)
     return run(_check, layer, activation, backend)
+
+
+def adapted_moe(layer: Layer, activation: ActivationLike) -> Tensor:
+    """moe with low-rank adapters, which must have the type that it computes in."""
+    return run(_check, layer, activation, None)
 
 
 def _check(layer: Layer, activation: Any, backend: str | None) -> None:
@@ -44,3 +49,9 @@ def _check(layer: Layer, activation: Any, backend: str | None) -> None:
     check_weights("expert_weights", layer, [*leading, ("top_k", ids.shape[-1])])
     if (count := ids.numel()) > check.MAX_DIMENSION:
         raise ValueError(f"expert_ids has {count} slots; expected at most {check.MAX_DIMENSION}")
+    for name, weight, a, b in (("up", layer.up, *layer[6:8]), ("down", layer.down, *layer[8:10])):
+        if a is not None or b is not None:
+            check.operands(layer.x, {"x": layer.x, f"{name}_a": a, f"{name}_b": b})
+            experts, n, k = weight.shape
+            check.shape(f"{name}_a", a, [("E", experts), ("r", None), ("K", k)])
+            check.shape(f"{name}_b", b, [("E", experts), ("N", n), ("r", a.shape[1])])

@@ -1,6 +1,7 @@
 """Quantises the layers of a module in place."""
 
-from typing import TypeVar
+import importlib
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -16,36 +17,56 @@ M = TypeVar("M", bound=nn.Module)
 def quantize_module(
     module: M, format: str, group_size: int | None = None, *, symmetric: bool = True
 ) -> M:
-    """Replaces each weight of this package's experts and dense layers by a QuantizedWeight.
+    """Replaces by a QuantizedWeight each weight of our layers, and of transformers' experts.
 
     Biases, routers and other modules stay as they are. A weight that layers share stays shared,
     and one that has this format already stays as it is.
     """
-    check_format(format, group_size)
-    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _LAYERS)}
-    if not layers:
+    group_size = check_format(format, group_size, symmetric)[1]
+    weights = [
+        (f"{path}.{name}".lstrip("."), layer, name)
+        for path, layer in module.named_modules()
+        if isinstance(layer, _LAYERS)
+        for name in layer._weight_names()
+    ]
+    integration = _transformers(module)
+    theirs = list(integration.experts_weights(module)) if integration else []
+    if not weights + theirs:
         expected = ", ".join(kind.__name__ for kind in _LAYERS)
-        raise ValueError(f"module has no layer to quantise; expected one of {expected} in it")
+        raise ValueError(
+            f"module has no layer to quantise; expected one of {expected} or transformers' experts"
+        )
 
     places: dict[int, list[tuple[nn.Module, str]]] = {}
-    for path, layer in layers.items():
-        for name in layer._weight_names():  # all are checked before any is changed
-            weight, title = getattr(layer, name), f"{path}.{name}".lstrip(".")
-            if isinstance(weight, QuantizedWeight):
-                _check_same(title, weight, (format, group_size, symmetric))
-            elif name not in layer._parameters:
-                raise ValueError(
-                    f"{title} is computed by a parametrisation or a hook; expected a parameter, "
-                    "such as torch.nn.utils.parametrize.remove_parametrizations leaves"
-                )
-            else:
-                _check(title, weight)
-                places.setdefault(id(weight), []).append((layer, name))
+    for title, layer, name in weights + theirs:  # all are checked before any is changed
+        weight = getattr(layer, name)
+        if isinstance(weight, QuantizedWeight):
+            _check_same(title, weight, (format, group_size, symmetric))
+        elif name not in layer._parameters:
+            raise ValueError(
+                f"{title} is computed by a parametrisation or a hook; expected a parameter, "
+                "such as torch.nn.utils.parametrize.remove_parametrizations leaves"
+            )
+        else:
+            _check(title, weight)
+            places.setdefault(id(weight), []).append((layer, name))
     for owners in places.values():
-        quantized = quantize(getattr(*owners[0]), format, group_size, symmetric=symmetric)
+        weight = getattr(*owners[0])
+        weight = weight.mT if getattr(owners[0][0], "is_transposed", False) else weight
+        quantized = quantize(weight, format, group_size, symmetric=symmetric)
         for owner, name in owners:
+            del owner._parameters[name]
             setattr(owner, name, quantized)
+    if theirs:
+        integration.mark_quantized(module)
     return module
+
+
+def _transformers(module: nn.Module) -> Any:
+    """Our integration, which imports transformers, if the module has experts of theirs."""
+    if not any(hasattr(part, "has_gate") and hasattr(part, "config") for part in module.modules()):
+        return None
+    return importlib.import_module("grouped_gemm.integrations.transformers")
 
 
 def _check_same(name: str, weight: QuantizedWeight, asked: tuple[str, int | None, bool]) -> None:

@@ -3,13 +3,14 @@
 from grouped_gemm.plan._cache import clear, find
 from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._layer import (
+    DIFFERENTIABLE,
     LAYER,
     LAYER_BACKWARD,
     Kept,
     Layer,
-    LayerInputs,
     forward,
     keeps_hidden,
+    reaches_pre,
 )
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._rules import default_backends, forced_backend
@@ -17,6 +18,7 @@ from grouped_gemm.plan._single import MOVE, PRODUCT, SORT, MoveInputs, ProductIn
 from grouped_gemm.plan._spec import Options, Schedule, Spec
 
 __all__ = [
+    "DIFFERENTIABLE",
     "LAYER",
     "LAYER_BACKWARD",
     "MOVE",
@@ -24,7 +26,6 @@ __all__ = [
     "SORT",
     "Kept",
     "Layer",
-    "LayerInputs",
     "MoveInputs",
     "Options",
     "Plan",
@@ -38,4 +39,5 @@ __all__ = [
     "forced_backend",
     "forward",
     "keeps_hidden",
+    "reaches_pre",
 ]

@@ -86,6 +86,7 @@ def find(
         spare,
         out is not None and _overlaps(out, tensors[:-1]),
         operands[0][0] is torch.float32 and runtime.allows_tf32(torch.float32),
+        torch._C._get_deterministic_algorithms(),
         runtime.variable(b"GROUPED_GEMM_BACKEND"),
         runtime.variable(b"CUDA_LAUNCH_BLOCKING") == b"1",
         check and check.func,

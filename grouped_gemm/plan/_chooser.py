@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouped_gemm.backends import BACKENDS, blaslt, dense, hopper, passes, quantized, torch_steps
+from grouped_gemm.backends import (
+    BACKENDS,
+    blaslt,
+    dense,
+    few_slots,
+    hopper,
+    passes,
+    quantized,
+    torch_steps,
+)
 from grouped_gemm.backends import sizes as group_sizes
 from grouped_gemm.plan import _rules as rules
 from grouped_gemm.plan._plan import Plan
@@ -38,7 +47,7 @@ class Chooser:
 
     def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
         self.spec, self.machine = spec, machine
-        self.builder = Builder(len(spec.operands), rows, spec.tf32)
+        self.builder = Builder(len(spec.operands), rows, spec.tf32, spec.deterministic)
         self.within_limit = self.builder.rows_pass(lambda rows: rows <= MAX_DIMENSION)
         self.forced = rules.forced_backend(
             spec.options.backend, os.fsdecode(spec.default_backend or b"")
@@ -48,6 +57,23 @@ class Chooser:
         self.warnings: list[str] = []
         self._gathered: dict[Value, Value] = {}
         self._sizes: dict[bool, Value] = {}  # by whether they are on the host
+
+    def whole_layer(self, layer: Any, activation: Activation) -> Value | None:
+        """The result, if the kernels for few slots are to run all of the forward pass."""
+        if layer.ids is None or self.spec.keep:
+            return None
+        reason = (
+            (self.forced and f"the back end is {self.forced}")
+            or rules.unfitness("cutlass", self.machine, layer.x.dtype)
+            or ((layer.up_a or layer.down_a) and "they take no adapter")
+            or few_slots.refusal(self.builder, layer, activation)
+            or rules.against_few_slots(self.builder, layer.up, layer.ids.shape[1])
+        )
+        if self.builder.refused("the kernels for few slots", reason):
+            return None
+        if self.spec.blocking:
+            self.builder.run(torch_steps.check_ids, layer.ids, layer.up.shape[0])
+        return few_slots.lower(self.builder, layer, activation)
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
@@ -83,9 +109,12 @@ class Chooser:
         sizes: Value | None,
         bias: Value | None = None,
         dtype: torch.dtype | None = None,
+        routing: Routing | None = None,
+        adapter: Any = None,
     ) -> Value:
-        out = self.builder.empty((a.shape[0], b.shape[-1]), dtype or a.dtype)
-        self.multiply(Product(a, _stack(b), sizes, out, bias and _stack(bias, 2)))
+        out = self.builder.empty((ROWS if routing else a.shape[0], b.shape[-1]), dtype or a.dtype)
+        bias = bias and _stack(bias, 2)
+        self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, adapter=adapter))
         return out
 
     def outer(
@@ -103,6 +132,7 @@ class Chooser:
         activation: Activation,
         row_weights: Value | None = None,
         routing: Routing | None = None,
+        adapter: Any = None,
         dtype: torch.dtype | None = None,
     ) -> tuple[Value, Value | None]:
         """Gives the pre-activation too, if it is to be kept."""
@@ -110,7 +140,9 @@ class Chooser:
         out = self.builder.empty((rows, width // (1 + activation.gated)), dtype)
         pre = self.builder.empty((rows, width), dtype) if self.spec.keep else None
         step, bias = Activate(activation, row_weights, pre), bias and _stack(bias, 2)
-        self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, epilogue=step))
+        self.multiply(
+            Product(a, _stack(b), sizes, out, bias, gather=routing, epilogue=step, adapter=adapter)
+        )
         return out, pre
 
     def activate(self, pre: Value, activation: Activation, row_weights: Value | None) -> Value:
@@ -119,11 +151,19 @@ class Chooser:
         return out
 
     def differentiated(
-        self, a: Value, b: Any, sizes: Value | None, step: Differentiate, routing: Routing | None
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        step: Differentiate,
+        routing: Routing | None,
+        adapter: Any,
     ) -> Value:
         """The pre-activation's gradient, which takes its place if that is spare."""
         out = step.pre if self.spec.spare else self.builder.empty(step.pre.shape, a.dtype)
-        self.multiply(Product(a, _stack(b), sizes, out, gather=routing, epilogue=step))
+        self.multiply(
+            Product(a, _stack(b), sizes, out, gather=routing, epilogue=step, adapter=adapter)
+        )
         return out
 
     def column_sums(self, x: Value, weights: Value | None, sizes: Value | None, out: Value) -> None:
@@ -142,6 +182,8 @@ class Chooser:
 
     def multiply(self, product: Product) -> None:
         builder, is_quantized = self.builder, isinstance(product.b, Quantized)
+        if product.adapter is not None:
+            return self._multiply_with_adapter(product)
         named = self.spec.options.backend not in (None, "torch")
         if product.sizes is None and not is_quantized and not named:
             return self._multiply_dense(product)
@@ -227,6 +269,14 @@ class Chooser:
             self.passes.activate(step, bare, out)
         else:
             self.passes.differentiate(step, bare, out)
+
+    def _multiply_with_adapter(self, product: Product) -> None:
+        assert product.adapter is not None
+        if product.epilogue is not None:
+            self.builder.refused(f"{_step_name(product)} in an epilogue", "an adapter comes first")
+            return self._split(product)
+        self.multiply(product._replace(adapter=None))
+        self.multiply(Product(*product.adapter, product.sizes, product.out, accumulate=True))
 
     def _multiply_in_slices(self, product: Product) -> None:
         """A quantised weight's input gradient, over one dequantised slice of columns at a time."""

@@ -11,8 +11,8 @@ from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import ROWS, TOKENS, Differentiate, Routing, Value
 
 
-class LayerInputs(NamedTuple):
-    """The op's tensors. The first six may need gradients."""
+class Layer(NamedTuple):
+    """The op's tensors start so. The buffers of a quantised up and down follow, three for each."""
 
     x: Any
     up: Any
@@ -20,33 +20,25 @@ class LayerInputs(NamedTuple):
     up_bias: Any
     down_bias: Any
     weights: Any  # by slot if there are ids, and else by row
-    ids: Any  # for the backward pass, Routing's rows
-    sizes: Any  # with neither these nor ids, the layer is dense
-    up_scales: Any
-    up_zeros: Any
-    up_order: Any
-    down_scales: Any
-    down_zeros: Any
-    down_order: Any
-
-
-class Layer(NamedTuple):
-    """Likewise, with each weight as one thing."""
-
-    x: Any
-    up: Any
-    down: Any
-    up_bias: Any
-    down_bias: Any
-    weights: Any
-    ids: Any
-    sizes: Any
+    # A low-rank adapter adds b @ a to its weight. a is [E, r, K], and b is [E, N, r].
+    up_a: Any = None
+    up_b: Any = None
+    down_a: Any = None
+    down_b: Any = None
+    # The fields above may need gradients.
+    ids: Any = None  # for the backward pass, Routing's rows
+    sizes: Any = None  # with neither these nor ids, the layer is dense
 
     @staticmethod
     def of(inputs: Sequence[Any], options: Options) -> "Layer":
-        up = weight((inputs[1], *inputs[8:11]), options.packing)
-        down = weight((inputs[2], *inputs[11:14]), options.down_packing)
-        return Layer(inputs[0], up, down, *inputs[3:8])
+        """With each weight as one thing."""
+        parts = inputs[_FIELDS : _FIELDS + 6]
+        up = weight((inputs[1], *parts[:3]), options.packing)
+        down = weight((inputs[2], *parts[3:]), options.down_packing)
+        return Layer._make((inputs[0], up, down, *inputs[3:_FIELDS]))
+
+
+_FIELDS, DIFFERENTIABLE = len(Layer._fields), Layer._fields.index("ids")
 
 
 class Kept(NamedTuple):
@@ -54,10 +46,11 @@ class Kept(NamedTuple):
 
     pre: Any
     hidden: Any  # only of a dense layer, whose backward pass is faster with it
-    slots: Any
-    row_weights: Any
-    rows: Any
-    sizes: Any
+    thin: Any = None  # x @ up_a.mT
+    slots: Any = None
+    row_weights: Any = None
+    rows: Any = None
+    sizes: Any = None
 
 
 def forward(steps: Any, layer: Layer, activation: Any) -> tuple[Any, Kept]:
@@ -72,89 +65,127 @@ def forward(steps: Any, layer: Layer, activation: Any) -> tuple[Any, Kept]:
     # commutes with the down product, but not with its bias.
     early, late = (weights, None) if layer.down_bias is None else (None, weights)
     wide = late is not None and x.dtype == torch.float16
-    hidden, pre = steps.activated(x, layer.up.mT, sizes, layer.up_bias, activation, early, routing)
-    y = steps.product(
-        hidden, layer.down.mT, sizes, layer.down_bias, torch.float32 if wide else None
-    )
+    thin = adapter = None
+    if layer.up_a is not None:
+        thin = steps.product(x, layer.up_a.mT, sizes, None, None, routing)
+        adapter = thin, layer.up_b.mT
+    up = layer.up.mT, sizes, layer.up_bias
+    hidden, pre = steps.activated(x, *up, activation, early, routing, adapter)
+    adapter = None
+    if layer.down_a is not None:
+        adapter = steps.product(hidden, layer.down_a.mT, sizes, None), layer.down_b.mT
+    down = layer.down.mT, sizes, layer.down_bias
+    y = steps.product(hidden, *down, torch.float32 if wide else None, None, adapter)
     if routing is not None:
         y = steps.convert(steps.combine(y, routing, late), x.dtype)
-        return y, Kept(pre, None, routing.slots, weights, routing.rows, sizes)
+        return y, Kept(pre, None, thin, routing.slots, weights, routing.rows, sizes)
     if late is not None:
         y = steps.weigh(y, late, sizes, x.dtype)
-    return y, Kept(pre, hidden if keeps_hidden(layer) else None, None, None, None, None)
+    return y, Kept(pre, hidden if keeps_hidden(layer) else None, thin)
 
 
-def keeps_hidden(layer: Layer | LayerInputs) -> bool:
+def keeps_hidden(layer: Layer) -> bool:
     return layer.ids is None and layer.sizes is None and layer.weights is None
 
 
-def backward(steps: Chooser, layer: Layer, kept: Kept, grad: Value, options: Options) -> list[Any]:
-    """The gradients of the first six inputs, where they are needed."""
-    assert options.activation is not None and options.needs is not None
-    needs = Layer._make((*options.needs, False, False))
-    x, sizes, pre = layer.x, layer.sizes, steps.builder.flat(kept.pre)
-    sums, contiguous = weight_dtype(x.dtype), steps.builder.contiguous
-    routing = layer.ids and Routing(contiguous(kept.slots), contiguous(layer.ids))
-    weights = layer.weights and steps.convert(kept.row_weights or layer.weights, sums)
-    grad_x = addend = None
-    grad_up, grad_down, grad_up_bias, grad_down_bias = (
-        steps.gradient_of(parameter) if needed else None
-        for parameter, needed in zip(layer[1:5], needs[1:5], strict=True)
-    )
-    grad_weights = steps.builder.empty(layer.weights.shape, sums) if needs.weights else None
+def reaches_pre(needs: Layer) -> bool:
+    """Whether the gradients that are needed take the product through down."""
+    return needs.x or needs.up or needs.up_bias or needs.weights or needs.up_a or needs.up_b
 
-    if grad_down_bias is not None:
-        steps.column_sums(steps.gathered(grad, routing), weights, sizes, grad_down_bias)
-    if grad_weights is not None and layer.down_bias is not None:
+
+def backward(steps: Chooser, layer: Layer, kept: Kept, grad: Value, options: Options) -> Layer:
+    """The gradients that are needed."""
+    assert options.activation is not None and options.needs is not None
+    needs, builder = Layer(*options.needs), steps.builder
+    x, sizes, pre, sums = layer.x, layer.sizes, builder.flat(kept.pre), weight_dtype(layer.x.dtype)
+    routing = layer.ids and Routing(builder.contiguous(kept.slots), builder.contiguous(layer.ids))
+    weights = layer.weights and steps.convert(kept.row_weights or layer.weights, sums)
+    parameters = {
+        name: steps.gradient_of(value) if needed else None
+        for name, value, needed in zip(Layer._fields, layer, needs, strict=True)
+        if name not in ("x", "weights")
+    }
+    grad_weights = builder.empty(layer.weights.shape, sums) if needs.weights else None
+    grads = Layer(x=None, weights=grad_weights, **parameters)
+
+    addend = adapter = None
+    if needs.down_bias:
+        steps.column_sums(steps.gathered(grad, routing), weights, sizes, grads.down_bias)
+    if needs.weights and layer.down_bias is not None:
         column = layer.down_bias.unsqueeze(len(layer.down_bias.shape))
-        addend = steps.product(steps.gathered(grad, routing), column, sizes, None, sums)
+        addend = steps.product(grad, column, sizes, None, sums, routing)
+    if layer.down_a is not None and (reaches_pre(needs) or needs.down_a):
+        grad_thin = steps.product(grad, layer.down_b, sizes, routing=routing)
+        adapter = grad_thin, layer.down_a
 
     scaled, grad_pre = kept.hidden, pre
-    if needs.x or needs.up or needs.up_bias or needs.weights:
-        made = None
-        if needs.down and scaled is None:
-            scaled = made = steps.builder.empty((pre.shape[0], layer.down.shape[-1]), x.dtype)
+    lacks_scaled = scaled is None and (needs.down or needs.down_a or needs.down_b)
+    if reaches_pre(needs):
+        if lacks_scaled:
+            scaled = builder.empty((pre.shape[0], layer.down.shape[-1]), x.dtype)
         step = Differentiate(
             options.activation,
             pre,
             weights,
             addend,
             rows=routing and routing.rows,
-            scaled=made,
-            grad_weights=grad_weights,
-            grad_bias=grad_up_bias,
+            scaled=scaled if lacks_scaled else None,
+            grad_weights=grads.weights,
+            grad_bias=grads.up_bias,
         )
-        grad_pre = steps.differentiated(grad, layer.down, sizes, step, routing)
-    elif needs.down and scaled is None:
+        grad_pre = steps.differentiated(grad, layer.down, sizes, step, routing, adapter)
+    elif lacks_scaled:
         scaled = steps.activate(pre, options.activation, weights)
+    if needs.down:
+        steps.outer(grad, scaled, sizes, grads.down, routing)
+    if needs.down_a:
+        steps.outer(scaled, grad_thin, sizes, grads.down_a.mT, None)
+    if needs.down_b:
+        steps.outer(
+            grad, steps.product(scaled, layer.down_a.mT, sizes), sizes, grads.down_b, routing
+        )
 
-    if grad_down is not None:
-        steps.outer(grad, scaled, sizes, grad_down, routing)
+    adapter = None
+    if layer.up_a is not None and (needs.x or needs.up_a):
+        grad_thin = steps.product(grad_pre, layer.up_b, sizes)
+        adapter = grad_thin, layer.up_a
     if needs.x:
-        grad_x = steps.product(grad_pre, layer.up, sizes)
-        grad_x = grad_x if routing is None else steps.combine(grad_x, routing, None)
-    if grad_up is not None:
-        steps.outer(x, grad_pre, sizes, grad_up.mT, routing)
-    return [grad_x, grad_up, grad_down, grad_up_bias, grad_down_bias, grad_weights]
+        by_row = steps.product(grad_pre, layer.up, sizes, adapter=adapter)
+        grads = grads._replace(
+            x=by_row if routing is None else steps.combine(by_row, routing, None)
+        )
+    if needs.up:
+        steps.outer(x, grad_pre, sizes, grads.up.mT, routing)
+    if needs.up_a:
+        steps.outer(x, grad_thin, sizes, grads.up_a.mT, routing)
+    if needs.up_b:
+        steps.outer(grad_pre, kept.thin, sizes, grads.up_b, None)
+    return grads
 
 
 def _write_forward(steps: Chooser, inputs: Sequence[Any], options: Options) -> list[Any]:
-    y, kept = forward(steps, Layer.of(inputs, options), options.activation)
+    assert options.activation is not None
+    layer, kept = Layer.of(inputs, options), Kept(None, None)
+    y = steps.whole_layer(layer, options.activation)
+    if y is None:
+        y, kept = forward(steps, layer, options.activation)
     return [y, *(x if steps.spec.keep else None for x in kept)]
 
 
-def _write_backward(steps: Chooser, inputs: Sequence[Any], options: Options) -> list[Any]:
-    kept = Kept._make((*inputs[-_KEPT - 1 : -1], None, None))
-    return backward(steps, Layer.of(inputs, options), kept, inputs[-1], options)
+def _write_backward(steps: Chooser, inputs: Sequence[Any], options: Options) -> Sequence[Any]:
+    kept = Kept(*inputs[len(_INPUTS) : -1])
+    return backward(steps, Layer.of(inputs, options), kept, inputs[-1], options)[:DIFFERENTIABLE]
 
 
-_KEPT = 4  # the others take the places of the ids and the sizes
-_COUNTS = (TOKENS, *[FIXED] * 4, TOKENS, SLOTS, *[FIXED] * 7)
-_ROUTED, _SORTED = ((*_COUNTS, *[count] * _KEPT, TOKENS) for count in (ROWS, TOKENS))
-LAYER = Schedule("layer", LayerInputs._fields, lambda *_: _COUNTS, _write_forward)
+_PARTS = [f"{name}_{part}" for name in ("up", "down") for part in ("scales", "zeros", "order")]
+_INPUTS = (*Layer._fields, *_PARTS)
+_KEPT = Kept._fields[:-2]  # the last two take the places of the ids and the sizes
+_COUNTS = tuple({"x": TOKENS, "weights": TOKENS, "ids": SLOTS}.get(x, FIXED) for x in _INPUTS)
+_ROUTED, _SORTED = ((*_COUNTS, *[count] * len(_KEPT), TOKENS) for count in (ROWS, TOKENS))
+LAYER = Schedule("layer", _INPUTS, lambda *_: _COUNTS, _write_forward)
 LAYER_BACKWARD = Schedule(
     "layer_backward",
-    (*LayerInputs._fields, *Kept._fields[:_KEPT], "grad"),
-    lambda inputs, _: _SORTED if inputs[6] is None else _ROUTED,
+    (*_INPUTS, *_KEPT, "grad"),
+    lambda inputs, _: _SORTED if inputs[DIFFERENTIABLE] is None else _ROUTED,
     _write_backward,
 )

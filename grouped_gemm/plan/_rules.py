@@ -6,7 +6,7 @@ from grouped_gemm.backends import BACKENDS
 from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
-from grouped_gemm.steps import Builder, Differentiate, Product, Quantized
+from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
 
@@ -68,12 +68,22 @@ def against_gathering(builder: Builder, product: Product, backend: str) -> str |
 
 def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
     """Its MMAs are faster, but it never splits K, and only one warpgroup unpacks at a time."""
+    if builder.deterministic:
+        return None
     experts, columns = product.experts, -(-product.width // 256)
 
     def fills_it(rows: int) -> bool:
         return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
 
     return None if builder.rows_pass(fills_it) else "the warp-level kernel is faster for few rows"
+
+
+def against_few_slots(builder: Builder, up: Quantized | Value, top_k: int) -> str | None:
+    """They save the sort and the combine, but read an expert once for each of its slots."""
+    if builder.deterministic:
+        return "deterministic algorithms are on, and they sum in another order"
+    most = max(top_k, up.shape[0] // (3 if isinstance(up, Quantized) else 8))
+    return None if builder.rows_pass(lambda rows: rows <= most) else "slots would share experts"
 
 
 def against_small_dense(builder: Builder, product: Product) -> str | None:

@@ -62,6 +62,7 @@ class Spec(NamedTuple):
     spare: bool  # what was kept is not needed again
     overlapping: bool  # `out` and an input
     tf32: bool
+    deterministic: bool  # a row's bits must not depend on the number of rows
     default_backend: bytes | None  # GROUPED_GEMM_BACKEND
     blocking: bool  # CUDA_LAUNCH_BLOCKING
     checks: object = None  # that it has passed

@@ -1,9 +1,7 @@
-"""Weight-only int8 and int4: the weight type, its making, and other packages' checkpoints."""
+"""Weight-only quantisation: the weight type, its making, and other packages' checkpoints."""
 
 from grouped_gemm.quant._quantize import quantize
 from grouped_gemm.quant._weight import (
-    BITS,
-    GROUP_SIZES,
     QuantizedWeight,
     Weight,
     as_arguments,
@@ -14,8 +12,6 @@ from grouped_gemm.quant._weight import (
 from grouped_gemm.quant.checkpoints import from_checkpoint
 
 __all__ = [
-    "BITS",
-    "GROUP_SIZES",
     "QuantizedWeight",
     "Weight",
     "as_arguments",

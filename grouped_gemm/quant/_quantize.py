@@ -15,48 +15,22 @@ def quantize(
     """Quantises [..., N, K] a slice at a time, on the weight's device.
 
     Args:
-        format: "int8" or "int4".
-        group_size: 32, 64 or 128 along K; or None for one scale per output channel.
-        symmetric: False gives each group a zero point too.
+        format: "int8", "int4", "mxfp4" or "nvfp4".
+        group_size: for integers, 32, 64 or 128 along K; or None for one scale per output channel.
+        symmetric: False gives each group of integers a zero point too.
     """
-    bits = check_format(format, group_size)
+    kind, group_size = check_format(format, group_size, symmetric)
     check.tensor("weight", weight, check.FLOATS)
     shape = stack_shape("weight", weight)
-    data = formats.allocate(shape, bits, group_size or 0, not symmetric, False, weight.device)
+    data = formats.allocate(shape, kind, group_size or 0, not symmetric, False, weight.device)
     if not weight.is_meta:
         matrices, size = weight.detach().reshape(shape), group_size or max(data.k, 1)
+        finite = torch.ones((), dtype=torch.bool, device=weight.device)
         for place in data.slices():
-            part = padded(matrices[place].float(), data.groups * size - data.k)
-            values, scales, zeros = _round(
-                part.unflatten(2, (-1, size)), bits, symmetric, weight.dtype
-            )
-            data.write(place, values.flatten(2)[..., : data.k], scales[..., 0], zeros[..., 0])
-        if not data.scale_bits.view(torch.float32).isfinite().all():
+            part = padded(matrices[place].float().contiguous(), data.groups * size - data.k)
+            finite &= part.isfinite().all()
+            levels = kind.round(part.unflatten(2, (-1, size)), symmetric, weight.dtype)
+            data.write(place, levels._replace(values=levels.values.flatten(2)[..., : data.k]))
+        if not finite:
             raise ValueError("weight has NaN or infinity; expected finite numbers in fp32's range")
     return wrap(data, weight.shape, weight.dtype)
-
-
-def _round(
-    groups: Tensor, bits: int, symmetric: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    lowest, steps = -(2 ** (bits - 1)), 2**bits - 1
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    low, high = low.clamp(max=0), high.clamp(min=0)  # so that zero is a level
-    if symmetric:
-        high = torch.maximum(high, -low)
-        low = -high
-    count = groups.new_full((), steps)  # on a GPU, torch would multiply by a number's reciprocal
-    # The kernels multiply in the activations' type, and a scale of bf16's precision suits both.
-    scales = _round_up(high / count - low / count, torch.bfloat16)
-    scales = _round_up(scales, dtype) if dtype == torch.float16 else scales
-    divisors = torch.where(scales > 0, scales, 1)
-    zeros = torch.zeros_like(low) if symmetric else lowest - (low / divisors).round()
-    reach = (torch.finfo(torch.float32 if dtype.itemsize > 4 else dtype).max / divisors).floor()
-    levels = (groups / divisors).round_().clamp_(-reach, reach)  # so that none overflows
-    return levels.add_(zeros).clamp_(lowest, lowest + steps), scales, zeros
-
-
-def _round_up(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """To 16 bits. Of positive numbers, the next one has the next bit pattern."""
-    near = x.to(dtype)
-    return (near.view(torch.int16) + (near < x)).view(dtype).float()

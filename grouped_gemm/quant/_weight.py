@@ -8,26 +8,30 @@ import torch
 from torch import Tensor, nn
 
 from grouped_gemm.quant import formats
-from grouped_gemm.quant.formats import Packed, Packing
+from grouped_gemm.quant.formats import BY_CODE, FORMATS, Format, Levels, Packed, Packing
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.layout import flat
 
-FORMAT_VERSION = 1
-BITS = {"int8": 8, "int4": 4}
-GROUP_SIZES = (32, 64, 128)
+FORMAT_VERSION = 2  # which added the floats. Integers are still stored as version 1.
 _BUFFERS = Packed._fields[:4]
-_INTEGERS = (torch.int8, torch.uint8, torch.int16, *check.INTEGERS)
 
 
-def check_format(format: str, group_size: int | None) -> int:
-    """Returns the bits."""
-    if not isinstance(format, str) or format not in BITS:
-        raise ValueError(f"format is {format!r}; expected 'int8' or 'int4'")
-    if group_size is not None and (type(group_size) is not int or group_size not in GROUP_SIZES):
-        raise ValueError(
-            f"group_size is {group_size!r}; expected 32, 64, 128, or None for channels"
-        )
-    return BITS[format]
+def check_format(
+    format: str, group_size: int | None, symmetric: bool = True
+) -> tuple[Format, int | None]:
+    """Returns it, and the group size with its default filled in."""
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(f"format is {format!r}; expected one of {', '.join(map(repr, FORMATS))}")
+    kind = FORMATS[format]
+    if not (symmetric or kind.takes_zeros):
+        raise ValueError(f"zero points are asked for; expected none, since {format} has none")
+    if group_size is None:
+        return kind, kind.group_sizes[0]
+    if type(group_size) is not int or group_size not in kind.group_sizes:
+        sizes = ", ".join(str(size) for size in kind.group_sizes if size)
+        default = "channels" if None in kind.group_sizes else "the same"
+        raise ValueError(f"group_size is {group_size!r}; expected {sizes}, or None for {default}")
+    return kind, group_size
 
 
 def stack_shape(name: str, matrices: Tensor) -> tuple[int, int, int]:
@@ -41,12 +45,16 @@ class QuantizedWeight(nn.Module):
     It is a module, so that it moves and is saved with the module that holds it.
 
     Args:
-        values: integers [..., N, K]. uint8 counts from 0, and the other types are signed.
-        scales: [..., N, groups] in bf16, fp16 or fp32; without groups also [..., N].
+        values: integers [..., N, K]. uint8 counts from 0, and the other types are signed. For the
+            four-bit floats, each one's bits as a uint8.
+        scales: [..., N, groups] in bf16, fp16 or fp32; without groups also [..., N]. mxfp4 takes
+            uint8 exponents, and nvfp4 float8_e4m3fn.
         zeros: integers of the scales' shape, in the values' range. None stands for 0.
-        format: "int8" or "int4".
-        group_size: 32, 64 or 128 along K, where the last group may be short; or None for one scale
-            per output channel.
+        format: "int8", "int4", "mxfp4" or "nvfp4".
+        group_size: for integers, 32, 64 or 128 along K, where the last group may be short; or None
+            for one scale per output channel.
+        global_scale, global_divisor: nvfp4's scales are multiplied by the one and divided by the
+            other. Each is fp32, and broadcasts to [..., N].
         group_index: [..., K], each column's group, if they are not in order (GPTQ's g_idx).
     """
 
@@ -65,15 +73,16 @@ class QuantizedWeight(nn.Module):
         format: str,
         group_size: int | None = None,
         group_index: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        global_divisor: Tensor | None = None,
     ) -> None:
         super().__init__()
-        bits = check_format(format, group_size)
-        check.tensor("values", values, _INTEGERS)
+        kind, group_size = check_format(format, group_size, zeros is None)
+        check.tensor("values", values, kind.value_types)
         count, n, _ = shape = stack_shape("values", values)
-        offset = 2 ** (bits - 1) if values.dtype == torch.uint8 else 0
         order = _order(group_index, values, group_size)
-        has_zeros = zeros is not None or offset > 0
-        data = formats.allocate(shape, bits, group_size or 0, has_zeros, False, values.device)
+        has_zeros = zeros is not None or (kind.takes_zeros and values.dtype == torch.uint8)
+        data = formats.allocate(shape, kind, group_size or 0, has_zeros, False, values.device)
 
         def per_group(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> Tensor:
             check.tensor(name, x, dtypes)
@@ -83,24 +92,25 @@ class QuantizedWeight(nn.Module):
             check.shape(name, x, rows if bare else [*rows, ("groups", data.groups)])
             return x.detach().reshape(count, n, data.groups)
 
-        scales = per_group("scales", scales, check.FLOATS[:3])
-        zeros = (
-            values.new_zeros(scales.shape)
-            if zeros is None
-            else per_group("zeros", zeros, _INTEGERS)
+        given = Levels(
+            values.reshape(shape),
+            per_group("scales", scales, kind.scale_types),
+            None if zeros is None else per_group("zeros", zeros, kind.value_types),
+            _factors(kind, values, global_scale=global_scale, global_divisor=global_divisor),
         )
-        if not scales.isfinite().all():
-            raise ValueError("scales has NaN or infinity; expected finite numbers")
-        _check_range("values", values, bits, offset)
-        _check_range("zeros", zeros, bits, offset)
-
-        stack = values.reshape(shape)
         for place in data.slices():
-            part = stack[place].short() - offset
+            part = kind.accept(Levels._make(x if x is None else x[place] for x in given))
             if order is not None:
-                part = part.gather(2, order[place[0]].unsqueeze(1).expand_as(part))
-            data.write(place, part, scales[place], zeros[place].short() - offset)
-        self._adopt(data._replace(order=order), values.shape, scales.dtype)
+                columns = order[place[0]].unsqueeze(1).expand_as(part.values)
+                part = part._replace(values=part.values.gather(2, columns))
+            data.write(place, part)
+        dtype = scales.dtype if scales.dtype in check.FLOATS else torch.float32
+        self._adopt(data._replace(order=order), values.shape, dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That dequantize gives by default."""
+        return self._dtype
 
     @property
     def device(self) -> torch.device:
@@ -152,7 +162,7 @@ class QuantizedWeight(nn.Module):
                 raise ValueError(
                     f"the QuantizedWeight's {name} is {given}; expected {expected} on {self.device}"
                 )
-        numbers = self._shape[-2], self._shape[-1], BITS[self.format], self.group_size or 0
+        numbers = self._shape[-2], self._shape[-1], FORMATS[self.format], self.group_size or 0
         return Packed(self.values, self.scale_bits, self.zeros, self.order, *numbers)
 
     def _follow_header(self) -> None:
@@ -163,11 +173,16 @@ class QuantizedWeight(nn.Module):
         self.__dict__["_seen_header"] = self.header
 
     def _adopt(self, data: Packed, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.format, self.group_size = f"int{data.bits}", data.group_size or None
+        self.format, self.group_size = data.format.name, data.group_size or None
         self._shape, self._dtype = tuple(shape), dtype
         self._layout = [None if x is None else (x.dtype, x.shape) for x in data[:4]]
         self._pending: dict[str, Tensor] = {}
-        self._fields = [FORMAT_VERSION, data.bits, data.group_size, int(data.zeros is not None)]
+        self._fields = [
+            _version(data.format),
+            data.format.code,
+            data.group_size,
+            int(data.zeros is not None),
+        ]
         self._fields += [int(data.order is not None), check.FLOATS.index(dtype), *shape]
         sizes = len(shape), len(data.values), data.n, data.k
         self._packing = tuple(Packing._make([*self._fields[1:5], *sizes]))
@@ -269,25 +284,32 @@ def _damaged(key: str, why: str) -> ValueError:
     return ValueError(f"{key} {why}; expected what a QuantizedWeight's state_dict holds")
 
 
+def _version(kind: Format) -> int:
+    return 1 if kind.name in ("int8", "int4") else 2
+
+
 def _read_header(header: Tensor | None, prefix: str) -> tuple[Packed, list[int], torch.dtype]:
     """The buffers that it describes, on the meta device; the shape; and dequantize's type."""
     key = f"{prefix}header"
     if header is None or header.dtype != torch.int64 or header.dim() != 1 or len(header) == 0:
         raise _damaged(key, "is missing, or no int64 vector")
     version, *fields = header.tolist()
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{key} has version {version}; this release reads {FORMAT_VERSION}")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise ValueError(f"{key} has version {version}; this release reads 1 to {FORMAT_VERSION}")
     if len(fields) < 7 or min(fields) < 0:
         raise _damaged(key, f"is {header.tolist()}")
-    bits, group_size, zeros, order, dtype, *shape = fields
+    code, group_size, zeros, order, dtype, *shape = fields
+    kind = BY_CODE.get(code)
     if (
-        bits not in BITS.values()
-        or group_size not in (0, *GROUP_SIZES)
+        kind is None
+        or version != _version(kind)
+        or (group_size or None) not in kind.group_sizes
+        or (zeros and not kind.takes_zeros)
         or dtype >= len(check.FLOATS)
     ):
         raise _damaged(key, f"is {header.tolist()}")
     stack = math.prod(shape[:-2]), shape[-2], shape[-1]
-    data = formats.allocate(stack, bits, group_size, zeros, order, torch.device("meta"))
+    data = formats.allocate(stack, kind, group_size, zeros, order, torch.device("meta"))
     return data, shape, check.FLOATS[dtype]
 
 
@@ -308,12 +330,26 @@ from_state_dict.__module__ = "grouped_gemm.quant"
 torch.serialization.add_safe_globals([from_state_dict])
 
 
-def _check_range(name: str, x: Tensor, bits: int, offset: int) -> None:
-    low = offset - 2 ** (bits - 1)
-    high = low + 2**bits - 1
-    for value in (end.item() for end in x.aminmax()) if x.numel() else ():
-        if not low <= value <= high:
-            raise ValueError(f"{name} has {value}; expected {low} to {high}")
+def _factors(kind: Format, values: Tensor, **named: Tensor | None) -> Tensor | None:
+    """Each row's, side by side."""
+    rows, columns = values.shape[:-1], []
+    for name, x in named.items():
+        if x is None:
+            columns.append(values.new_ones((), dtype=torch.float32).expand(rows))
+            continue
+        if not kind.takes_factors:
+            raise ValueError(f"{name} is given; expected None, since {kind.name} has none")
+        check.tensor(name, x, [torch.float32])
+        check.device(name, x, values.device)
+        if x.dim() > len(rows) or any(
+            n not in (1, m) for n, m in zip(x.shape[::-1], rows[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}; expected to broadcast to {list(rows)}"
+            )
+        columns.append(x.detach().expand(rows))
+    shape = math.prod(rows[:-1]), rows[-1], len(named)
+    return torch.stack(columns, -1).view(shape) if kind.takes_factors else None
 
 
 def _order(group_index: Tensor | None, values: Tensor, group_size: int | None) -> Tensor | None:

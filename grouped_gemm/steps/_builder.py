@@ -39,8 +39,9 @@ class Run(NamedTuple):
 
 
 class Builder:
-    def __init__(self, inputs: int, rows: int, tf32: bool) -> None:
-        self.inputs, self.rows, self.tf32 = inputs, rows, tf32
+    def __init__(self, inputs: int, rows: int, tf32: bool, deterministic: bool) -> None:
+        self.inputs, self.rows = inputs, rows
+        self.tf32, self.deterministic = tf32, deterministic
         self.row_range = range(_MOST_ROWS)  # for which all that was asked has the same answer
         self.buffers: dict[int, Value] = {}
         self.instructions: list[Launch | Run] = []

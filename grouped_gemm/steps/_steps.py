@@ -73,6 +73,7 @@ class Product(NamedTuple):
     accumulate: bool = False
     gather: Routing | None = None  # with it, `a` holds the tokens
     epilogue: Activate | Differentiate | None = None
+    adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
 
     @property
     def experts(self) -> int:

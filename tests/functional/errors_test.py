@@ -157,6 +157,8 @@ else:
     for slots in (1, 400):  # each of the two sorts
         ids = f"torch.full((6, {slots}), 3)"
         expected[f"grouped_gemm.moe(a, {ids}, {ids}.float(), b, b, activation='relu')"] = "stopped"
+    ids = "torch.full((1, 2), 3)"  # and the kernels for few slots
+    expected[f"grouped_gemm.moe(a[:1], {ids}, {ids}.float(), b, b, activation='relu')"] = "stopped"
     env = os.environ | {"CUDA_LAUNCH_BLOCKING": "0"}
     with ThreadPoolExecutor() as pool:
         runs = pool.map(

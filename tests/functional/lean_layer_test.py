@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from grouped_gemm import Activation, autograd, mlp, moe, nn, quantize
+from grouped_gemm.functional import adapted_moe
+from grouped_gemm.plan import Layer
 from grouped_gemm.steps import derivative, parts
 from layer_support import ACTIVATIONS, E, keywords, reference_moe, routed, routing, swiglu, weights
 from support import (
@@ -256,6 +258,41 @@ def test_moe_has_a_second_derivative(target, index):
         assert (ours - right).norm() <= 8 * max(torch.finfo(target.dtype).eps, 1e-7) * right.norm()
 
 
+@each_backend_and_type
+@pytest.mark.parametrize("rank", [8, 3])
+@pytest.mark.parametrize("activation", ["swiglu", swiglu])
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_adapters(target, rank, activation, format, monkeypatch):
+    if format and target.backend in ("grouped_mm", "blaslt"):
+        pytest.skip(f"{target.backend} takes no QuantizedWeight")
+    monkeypatch.setenv("GROUPED_GEMM_BACKEND", target.backend)
+    (ids, w), (up, down, *biases) = routing(target, 150, 3), weights(target)
+    up, down = (quantize(x, format) if format else x for x in (up, down))
+    shapes = [(rank, 72), (80, rank), (rank, 40), (72, rank)]
+    factors = [target.randn(E, *shape, scale=shape[1] ** -0.5 / 2) for shape in shapes]
+
+    def ours(x, w, *rest):
+        layer = Layer(x, up, down, *(rest[4:] or [None] * 2), w, *rest[:4], ids)
+        return adapted_moe(layer, activation)
+
+    def reference(x, w, up_a, up_b, down_a, down_b, *biases):
+        plain = [p.dequantize(x.dtype) if format else p.to(x.dtype) for p in (up, down)]
+        each = x.expand(E, -1, -1)
+        up_bias, down_bias = (bias[:, None] for bias in biases) if biases else (0, 0)
+        hidden = swiglu(each @ plain[0].mT + up_bias + each @ up_a.mT @ up_b.mT)
+        outputs = hidden @ plain[1].mT + down_bias + hidden @ down_a.mT @ down_b.mT
+        shares = (w[..., None] * (ids[..., None] == torch.arange(E, device=x.device))).sum(1)
+        return (outputs * shares.T[..., None]).sum(0)
+
+    inputs = [target.randn(150, 72), w.to(target.dtype), *factors, *biases]
+    assert_matches(ours, reference, inputs)
+    (_, *expected), grad = with_gradients(ours, inputs)
+    for index in range(2, 6):  # each by itself
+        leaves = [x.detach().requires_grad_(i == index) for i, x in enumerate(inputs)]
+        ours(*leaves).backward(grad)
+        assert (leaves[index].grad - expected[index]).norm() <= 0.01 * expected[index].norm()
+
+
 @each_backend
 @pytest.mark.parametrize("kind", ["routed", "sorted", "dense"])
 def test_opcheck(target, kind):
@@ -266,7 +303,7 @@ def test_opcheck(target, kind):
     sizes = target.sizes([9, 0, 1, 20]) if kind == "sorted" else None
     tensors = [x if x is None else x.requires_grad_() for x in leaves]
     activation = Activation("swiglu", order="interleaved", alpha=1.702, limit=7, up_offset=1)
-    tensors += [ids if kind == "routed" else None, sizes, *[None] * 6]
+    tensors += [*[None] * 4, ids if kind == "routed" else None, sizes, *[None] * 6]
     opcheck(autograd.layer, tensors, activation=activation, backend=target.backend)
 
 

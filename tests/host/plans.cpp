@@ -17,10 +17,12 @@ extern "C" void problem_list(int experts, int columns, int trans_a, int* result)
 // Writes the width, the splits and the bytes of shared memory.
 extern "C" void warp_plan(int groups, int rows, int n, int k, int bits, int sms, int shared_bytes,
                           int* result) {
-  const WarpPlan plan = plan_warps({groups, rows, n, k, false}, bits, {sms, shared_bytes});
+  const WarpPlan plan =
+      plan_warps({groups, rows, n, k, false}, layout_of(bits == 4 ? Format::kInt4 : Format::kInt8),
+                 {sms, shared_bytes}, true);
   result[0] = plan.max_width();
   result[1] = plan.splits();
-  result[2] = plan.shared_bytes(bits);
+  result[2] = plan.shared_bytes(layout_of(bits == 4 ? Format::kInt4 : Format::kInt8));
 }
 
 // Looks up each key, and writes the step at which its value was made.

@@ -15,7 +15,7 @@ from grouped_gemm import Activation
 from support import BF16, FP32, ROOT, assert_same, each_device, python
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
-integration = importlib.import_module("grouped_gemm.integrations.transformers")
+integration = importlib.import_module("grouped_gemm.integrations.transformers._experts")
 
 MODELING = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
 FAMILIES = [

@@ -143,9 +143,20 @@ def test_temporaries_that_are_not_in_use_at_once_share_memory():
 
 
 def test_few_rows_take_the_warp_level_kernel():
-    for tokens, name in ((1, "cutlass.quantized"), (4096, "hopper.quantized")):
+    torch.use_deterministic_algorithms(False)
+    for tokens, name in ((4, "cutlass.quantized"), (4096, "hopper.quantized")):
         (forward,) = layer_plans(gpu(90), tokens, format="int4", trains=False)
         assert names(forward) == ["sort", f"{name}+gather", name, "combine"]
+
+
+@pytest.mark.parametrize("sm", [80, 90, 120])
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_one_token_takes_the_kernels_for_few_slots_unless_its_bits_must_hold(sm, format):
+    for deterministic in (True, False):
+        torch.use_deterministic_algorithms(deterministic)
+        (forward,) = layer_plans(gpu(sm), 1, format=format, trains=False)
+        assert (names(forward) == ["few_slots.up", "few_slots.down"]) != deterministic
+        assert not any(step.arguments.get("may_split") for step in forward.instructions())
 
 
 def test_a_large_dense_mlp_is_one_call_for_each_pass():

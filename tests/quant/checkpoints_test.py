@@ -62,7 +62,7 @@ def scheme(**weights):
         ("gptq_v1", {"group_size": 16}, "group_size is 16"),
         ("gptq_v1", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ("gptq_v1", {"is_marlin_format": True}, "is_marlin_format is True"),
-        ("compressed_int4", {"format": "nvfp4-pack-quantized"}, "format is 'nvfp4"),
+        ("compressed_int4", {"format": "marlin-24"}, "format is 'marlin"),
         ("compressed_int4", scheme(strategy="block"), "strategy is 'block'"),
         ("compressed_int4", scheme(type="float"), "type is 'float'"),
         ("compressed_int4", scheme(symmetric=False), "weight_zero_point is not among"),

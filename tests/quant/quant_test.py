@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import parametrizations, prune
 
 from grouped_gemm import QuantizedWeight, nn, quant, quantize
-from grouped_gemm.quant.formats import _integer
+from grouped_gemm.quant.formats import _packed
 from support import BF16, FP16, FP32, FP64, assert_same, each_device
 
 formats, group_sizes = st.sampled_from(["int4", "int8"]), st.sampled_from([None, 32, 64, 128])
@@ -21,11 +21,11 @@ shapes = st.tuples(st.lists(st.integers(0, 3), max_size=2), st.integers(0, 40), 
 
 @pytest.fixture
 def small_slices(monkeypatch):
-    monkeypatch.setattr(_integer, "_SLICE_VALUES", 3000)
+    monkeypatch.setattr(_packed, "_SLICE_VALUES", 3000)
 
 
 @given(formats, group_sizes, shapes, st.booleans(), st.booleans(), st.booleans())
-def test_own_integers_are_kept_exactly(
+def test_own_packeds_are_kept_exactly(
     small_slices, format, group_size, shape, unsigned, zeros, shuffled
 ):
     leading, n, k = shape
@@ -64,7 +64,24 @@ def test_rounding_is_to_the_nearest_level(
         if group.numel():
             high, low = group.amax(-1, True).clamp(min=0), group.amin(-1, True).clamp(max=0)
             span = 2 * torch.maximum(high, -low) if symmetric else high - low
-            assert ((ours - group).abs() <= 0.505 * span / (2 ** int(format[3:]) - 1) + 1e-7).all()
+            step = span / (2 ** int(format[3:]) - 1)
+            if format == "int4" and symmetric:  # whose scale may clip, if the whole gains by it
+                assert (
+                    (ours - group).norm(dim=-1)
+                    <= 0.505 * step[..., 0] * group.shape[-1] ** 0.5 + 1e-7
+                ).all()
+            else:
+                assert ((ours - group).abs() <= 0.505 * step + 1e-7).all()
+
+
+@pytest.mark.parametrize(("group_size", "share"), [(32, 0.92), (128, 0.93)])
+def test_int4s_scales_beat_those_that_span_the_largest_weight(group_size, share):
+    weight = torch.randn(64, 1024)
+    groups = weight.view(-1, group_size)
+    steps = groups.abs().amax(-1, True) / 7.5
+    plain = (groups / steps).round().clamp(-8, 7) * steps
+    ours = quantize(weight, "int4", group_size).dequantize()
+    assert (ours - weight).norm() < share * (plain - groups).norm()
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
@@ -204,7 +221,10 @@ def test_a_bare_weight_round_trips():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"header": torch.tensor([2, 4])}, "weight.header has version 2; this release reads 1"),
+        (
+            {"header": torch.tensor([3, 4])},
+            "weight.header has version 3; this release reads 1 to 2",
+        ),
         ({"header": torch.tensor([1, 3, 0, 0, 0, 2, 5, 70])}, r"weight.header is \[1, 3"),
         ({"header": torch.tensor([1, 4, 0, 0, 0, 2, 6, 70])}, r"expected \[5, 70\]"),
         ({"header": torch.tensor([1, 8, 0, 0, 0, 2, 5, 70])}, "weight.values is missing, or not"),

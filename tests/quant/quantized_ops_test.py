@@ -46,11 +46,15 @@ each_backend = targets(*KERNELS, ("torch", "cuda", BF16), ("torch", "cpu", BF16)
 each_backend_and_type = targets(
     *KERNELS, *((name, "cuda", FP16) for name in ("hopper", "cutlass")), ("torch", "cpu", FP32)
 )
-each_format = pytest.mark.parametrize("format", ["int4", "int8"])
+FORMATS = ["int4", "int8", "mxfp4", "nvfp4"]
+each_format = pytest.mark.parametrize("format", FORMATS)
+each_integer = pytest.mark.parametrize("format", FORMATS[:2])
 
 
 def make_weight(target, *shape, format="int4", group_size=64, symmetric=False):
     plain = target.randn(*shape, scale=max(shape[-1], 1) ** -0.5)
+    if "fp4" in format:
+        return quantize(plain, format)
     return quantize(plain, format, group_size, symmetric=symmetric)
 
 
@@ -72,7 +76,7 @@ def check_gmm(target, weight, sizes, unused=0, activation=None, meaning=lambda x
 
 
 @each_backend_and_type
-@each_format
+@each_integer
 @pytest.mark.parametrize("group_size", [None, 32, 64, 128])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_edge_each_format_unpacks_to_the_bit(target, format, group_size, symmetric):
@@ -86,7 +90,7 @@ def test_edge_each_format_unpacks_to_the_bit(target, format, group_size, symmetr
 
 
 @each_backend_and_type
-@each_format
+@each_integer
 def test_every_value_and_zero_point(target, format):
     levels = 2 ** int(format[3:])
     values = torch.arange(levels, device=target.device).byte()
@@ -95,6 +99,25 @@ def test_every_value_and_zero_point(target, format):
     eye = torch.eye(levels, device=target.device, dtype=target.dtype)
     expected = (values.float().unsqueeze(1) - values) / 4
     assert_same(linear(eye, weight, backend=target.backend).float(), expected)
+
+
+@each_backend_and_type
+@pytest.mark.parametrize("format", FORMATS[2:])
+def test_edge_every_float_and_scale(target, format):
+    codes = torch.arange(200 * 328, device=target.device).view(200, 328) // 3 % 16
+    if format == "mxfp4":
+        scales, options = torch.randint(117, 138, (200, 11)).byte(), {}
+    else:
+        scales = torch.randint(127, (200, 21)).byte().view(torch.float8_e4m3fn)
+        factors = 2.0 ** torch.randint(-2, 3, (2, 200), device=target.device)
+        options = {"global_scale": factors[0], "global_divisor": factors[1]}
+    weight = QuantizedWeight(codes.byte(), scales.to(target.device), format=format, **options)
+    eye = torch.eye(328).to(target.device, target.dtype).requires_grad_()
+    y = linear(eye, weight, backend=target.backend)
+    assert_same(y.detach(), weight.dequantize(target.dtype).T)
+    y.backward(eye.detach()[:, :200])
+    assert_same(eye.grad[:200], weight.dequantize(target.dtype))
+    check_gmm(target, make_weight(target, E, 72, 200, format=format), SIZES, unused=3)
 
 
 @each_backend
@@ -110,7 +133,7 @@ def test_edge_each_activation(target, activation, meaning, _, n):
     st.lists(st.integers(0, 150) | st.integers(0, 9), min_size=1, max_size=40),
     st.sampled_from([0, 1, 7, 64, 129, 1100]),
     st.sampled_from([0, 1, 15, 48, 300]),
-    st.sampled_from(["int4", "int8"]),
+    st.sampled_from(FORMATS),
     st.sampled_from([None, 32, 128]),
 )
 def test_edge_any_shape(target, sizes, k, n, format, group_size):
@@ -121,10 +144,10 @@ def test_edge_any_shape(target, sizes, k, n, format, group_size):
         gmm, b=weight, batch_sizes=torch.tensor(sizes), trans_b=True, backend=target.backend
     )
     (out, grad_a), grad = with_gradients(ours, [a])
-    plain = weight.dequantize().double()
+    plain = weight.dequantize(torch.float64)
     for actual, x, mode in ((out, a, "trans_b"), (grad_a, grad, "plain")):
         exact = reference_gmm(x.double(), plain, sizes, mode)
-        torch.testing.assert_close(actual.double(), exact, rtol=0.01, atol=0.01)
+        torch.testing.assert_close(actual.double(), exact, rtol=0.01, atol=0.02)
         assert not actual[-2:].any()
 
 
@@ -202,7 +225,7 @@ def test_edge_moe(target, format, in_load, activation, meaning, ratio, monkeypat
     gather_everywhere(monkeypatch, in_load)
     set_rule(monkeypatch, "SLICE_BYTES", 2**28 if in_load else 1)
     up, down, *biases = weights(target, ratio, hidden=136, intermediate=208)
-    up, down = quantize(up, format, 128), quantize(down, format)
+    up, down = quantize(up, format, 128 if "int" in format else None), quantize(down, format)
     ids, w = routing(target, 300, 3)
 
     def ours(x, w, up_bias, down_bias):

@@ -1,6 +1,7 @@
 // Everything about a kernel that is fixed at compile time.
 #pragma once
 
+#include "cutlass_extensions/quantized/weights.hpp"
 #include "cutlass_extensions/scheduler/tiling.hpp"
 
 namespace grouped_gemm {
@@ -30,7 +31,7 @@ enum class Product {
 enum class Operand { kNone, kFeatures, kColumns };
 
 template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone,
-          int WeightBits = 16, bool Symmetric = false>
+          Format format = Format::kPlain, bool Symmetric = false>
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
@@ -46,7 +47,8 @@ struct KernelConfig {
   // A block's tile, which one consumer warpgroup holds.
   static constexpr int kSlabs = 2;
   static constexpr int kBlockFeatures = kSlabs * kSlab;
-  static constexpr int kWeightBits = WeightBits;
+  static constexpr Format kFormat = format;
+  static constexpr int kWeightBits = layout_of(format).bits;
   static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
   // Unpacked weights need registers too: at 160, ptxas serialises the MMAs.
   static constexpr int kMaxWidth = kWeightBits == 16 ? kWidestTile : 128;

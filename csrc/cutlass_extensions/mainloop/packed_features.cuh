@@ -3,20 +3,22 @@
 #pragma once
 
 #include "cutlass_extensions/mainloop/plain_features.cuh"
-#include "cutlass_extensions/quantized/weights.hpp"
+#include "cutlass_extensions/quantized/unpack.cuh"
 
 namespace grouped_gemm {
 
 template <class Config>
 struct PackedFeatures {
+  using Unpack = Unpacker<typename Config::Element, Config::kFormat>;
   static constexpr int kStrips = kSlab / kStrip;  // one for each warp
-  static constexpr int kPieces = Config::kStageDepth / piece_depth(Config::kWeightBits);
-  static constexpr int kGroups = Config::kStageDepth / kRun;  // from the stage's first on
+  static constexpr int kPieces = Config::kStageDepth / Unpack::kPieceDepth;
+  static constexpr int kGroups =
+      Config::kStageDepth / Unpack::kSmallestGroup;  // from the stage's first on
 
   // What lies in a stage in place of a slab.
   struct alignas(128) Slab {
     uint4 values[kStrips][kPieces][32];
-    float scales[kStrips][kGroups][kStrip];
+    char scales[kStrips][kGroups][Unpack::kGroupBytes];
     int8_t zeros[kStrips][kGroups][kStrip];
   };
   static_assert(Config::kSlabs * sizeof(Slab) <= Config::kFeatureBytes);
@@ -25,18 +27,17 @@ struct PackedFeatures {
   struct Params {
     CUtensorMap values, scales, zeros;
     SlabMap slabs;
-    int group_shift;
-    bool has_zeros;
+    QuantizedWeights weights;
   };
 
   __device__ static int slab_bytes(const Params& params) {
-    return sizeof(Slab) - (params.has_zeros ? 0 : sizeof(Slab::zeros));
+    return sizeof(Slab) - (params.weights.zeros ? 0 : sizeof(Slab::zeros));
   }
 
   __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
                               int k) {
-    const int word = k / piece_depth(Config::kWeightBits) * (kPieceBytes / 4);
-    const int scale = (k >> params.group_shift) * kStrip;
+    const int word = k / Unpack::kPieceDepth * (kPieceBytes / 4);
+    const int group = k >> params.weights.group_shift;
 #pragma unroll
     for (int i = 0; i < Config::kSlabs; ++i) {
       Slab& slab = reinterpret_cast<Slab*>(to)[i];
@@ -45,8 +46,8 @@ struct PackedFeatures {
         cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kCacheHint, box, x, strip, tile.group, 0);
       };
       copy(params.values, slab.values, word);
-      copy(params.scales, slab.scales, scale);
-      if (params.has_zeros) copy(params.zeros, slab.zeros, scale);
+      copy(params.scales, slab.scales, (Unpack::kHeadBytes + group * Unpack::kGroupBytes) / 4);
+      if (params.weights.zeros) copy(params.zeros, slab.zeros, group * kStrip);
     }
   }
 };

@@ -16,7 +16,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
                                                   typename Base::Pipe pipeline, const Tile& tile,
                                                   Acc& acc, F nearly_done) {
-    using Unpack = Unpacker<Element, Config::kWeightBits>;
+    using Unpack = Unpacker<Element, Config::kFormat>;
     const auto& layout = params.loader.features;
     const int warp = threadIdx.x % kWarpgroupThreads / 32, lane = threadIdx.x % 32;
     const int steps = divide_up(tile.depth, Config::kStageDepth);
@@ -33,13 +33,16 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
       Unpack unpackers[Acc::kSlabs];
       uint4 pieces[Acc::kSlabs];
 #pragma unroll
-      for (int k = 0; k < Config::kStageDepth; k += Unpack::kSliceDepth) {
-        const int slice = k / Unpack::kSliceDepth;
-        if (k == 0 || (k == kRun && 1 << layout.group_shift == kRun)) {
+      for (int k = 0; k < Config::kStageDepth; k += kSliceDepth) {
+        const int slice = k / kSliceDepth;
+        constexpr int kGroup = Unpack::kSmallestGroup;
+        if (k == 0 || (k % kGroup == 0 &&
+                       (Unpack::kFixedGroup || 1 << layout.weights.group_shift == kGroup))) {
 #pragma unroll
           for (int i = 0; i < Acc::kSlabs; ++i) {
-            unpackers[i].set_group(slabs[i].scales[warp][k / kRun], slabs[i].zeros[warp][k / kRun],
-                                   !Config::kSymmetric && layout.has_zeros);
+            unpackers[i].set_group(slabs[i].scales[warp][k / kGroup],
+                                   slabs[i].zeros[warp][k / kGroup],
+                                   !Config::kSymmetric && layout.weights.zeros);
           }
         }
         uint32_t a[Acc::kSlabs][4];
@@ -70,6 +73,17 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
     cute::warpgroup_wait<0>();
     acc.fence();
     if (held >= 0) pipeline.release(held);
+    if (Unpack::kHeadBytes == 0 || steps == 0) return;
+#pragma unroll
+    for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
+      const int64_t strip =
+          layout.weights.strip(tile.group, layout.slabs.feature(tile, i / 2) / kStrip + warp);
+      const float factor = Unpack::factor(layout.weights, strip, i % 2);
+#pragma unroll
+      for (int j = i % 2 * 2; j < Acc::kValues; j += 4) {
+        acc.values[i / 2][j] *= factor, acc.values[i / 2][j + 1] *= factor;
+      }
+    }
   }
 
  private:

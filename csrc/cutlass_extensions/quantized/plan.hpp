@@ -21,11 +21,11 @@ struct WarpPlan {
     return width <= kNarrowTile ? 4 : 2;
   }
 
-  // One warp's weights in a stage, with a scale and a zero point for each run of them.
-  static constexpr int kRuns = kPieces * piece_depth(4) / kRun;
+  // One warp's weights in a stage, with room for the scales and zero points of any format.
+  static constexpr int kRuns = kPieces * layout_of(Format::kInt4).piece_depth() / kRun;
   struct Weights {
     char values[kStrips][kPieces][kPieceBytes];
-    float scales[kStrips][kRuns][kStrip];
+    char scales[kStrips][kRuns * layout_of(Format::kInt4).group_bytes];
     int8_t zeros[kStrips][kRuns][kStrip];
   };
 
@@ -42,25 +42,28 @@ struct WarpPlan {
   int split_shift = 0;  // 1, 2 or 4
 
   GG_HOST_DEVICE int splits() const { return 1 << split_shift; }
-  GG_HOST_DEVICE int stage_depth(int bits) const { return splits() * kPieces * piece_depth(bits); }
-  GG_HOST_DEVICE int stage_bytes(int bits) const {
-    return kWarps * sizeof(Weights) + max_width() * stage_depth(bits) * 2;
+  GG_HOST_DEVICE int stage_depth(const Layout& layout) const {
+    return splits() * kPieces * layout.piece_depth();
   }
-  int shared_bytes(int bits) const { return kStages * stage_bytes(bits); }
+  GG_HOST_DEVICE int stage_bytes(const Layout& layout) const {
+    return kWarps * sizeof(Weights) + max_width() * stage_depth(layout) * 2;
+  }
+  int shared_bytes(const Layout& layout) const { return kStages * stage_bytes(layout); }
 };
 
 struct Occupancy {
   int sms;
   int shared_bytes;  // on an SM, of which each block costs 1 KB more than it asks for
 
-  int blocks(const WarpPlan& plan, int bits) const {
-    const int fit = shared_bytes / (plan.shared_bytes(bits) + 1024);
+  int blocks(const WarpPlan& plan, const Layout& layout) const {
+    const int fit = shared_bytes / (plan.shared_bytes(layout) + 1024);
     return sms * std::min(fit, WarpPlan::resident_blocks(plan.max_width()));
   }
 };
 
-// The sizes are on the GPU, so this goes by their mean.
-inline WarpPlan plan_warps(const Extents& shape, int bits, const Occupancy& gpu) {
+// The sizes are on the GPU, so this goes by their mean. A split changes the order of the sums.
+inline WarpPlan plan_warps(const Extents& shape, const Layout& layout, const Occupancy& gpu,
+                           bool may_split) {
   const int busy = std::max(std::min(shape.groups, shape.rows), 1);
   const int mean = divide_up(shape.rows, busy);
   // A group that is wider than a tile unpacks its weights twice, so uneven ones get some room.
@@ -68,7 +71,7 @@ inline WarpPlan plan_warps(const Extents& shape, int bits, const Occupancy& gpu)
   const int wanted = std::min(shape.rows, mean + spread);
   WarpPlan plan;
   while (plan.max_width() < std::min(wanted, WarpPlan::kWidestTile) &&
-         gpu.blocks({plan.width_shift + 1, 0}, bits) >= gpu.sms) {
+         gpu.blocks({plan.width_shift + 1, 0}, layout) >= gpu.sms) {
     ++plan.width_shift;
   }
 
@@ -78,10 +81,10 @@ inline WarpPlan plan_warps(const Extents& shape, int bits, const Occupancy& gpu)
   };
   // Splitting makes more tiles: to fill one wave, or to even out the last of a few long ones.
   auto gains = [&](const WarpPlan& p, const WarpPlan& split) {
-    const int steps = shape.shared / split.stage_depth(bits), wave = gpu.blocks(split, bits);
-    if (split.splits() > WarpPlan::kWarps || wave < 2 * gpu.sms) return false;
+    const int steps = shape.shared / split.stage_depth(layout), wave = gpu.blocks(split, layout);
+    if (!may_split || split.splits() > WarpPlan::kWarps || wave < 2 * gpu.sms) return false;
     if (tiles(split) <= wave) return steps >= (tiles(p) < gpu.sms * 3 / 2 ? 2 : 8);
-    return wave == gpu.blocks(p, bits) && tiles(p) > wave && tiles(p) < 4 * wave && steps >= 10;
+    return wave == gpu.blocks(p, layout) && tiles(p) > wave && tiles(p) < 4 * wave && steps >= 10;
   };
   while (true) {
     if (const WarpPlan split{plan.width_shift, plan.split_shift + 1}; gains(plan, split)) {

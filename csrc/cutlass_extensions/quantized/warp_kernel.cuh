@@ -4,6 +4,7 @@
 // several share an SM, all of whose warps unpack at once.
 #pragma once
 
+#include "cutlass_extensions/overlap.cuh"
 #include "cutlass_extensions/quantized/warp_epilogue.cuh"
 #include "cutlass_extensions/scheduler/cursor.hpp"
 #include "cutlass_extensions/scheduler/warp_lanes.cuh"
@@ -19,36 +20,37 @@ struct WarpParams {
   typename WarpEpilogue<Element>::Params epilogue;
 };
 
-template <class Element, int Bits, int Width, int Step>
+template <class Element, Format format, int Width, int Step>
 __device__ __forceinline__ void sum_tile(const WarpParams<Element>& params, const Tile& tile,
                                          const WarpTile& part, char* shared) {
   if constexpr (Width > Step) {
     if (tile.width <= Width - Step) {
-      return sum_tile<Element, Bits, Width - Step, Step>(params, tile, part, shared);
+      return sum_tile<Element, format, Width - Step, Step>(params, tile, part, shared);
     }
   }
   WarpSums<Width> sums;
   if (tile.depth > 0) {
-    WarpMainloop<Element, Bits, Width>(params.weights, params.tokens, params.tiling.shape, tile,
-                                       part, shared)
+    WarpMainloop<Element, format, Width>(params.weights, params.tokens, params.tiling.shape, tile,
+                                         part, shared)
         .multiply(sums);
   }
   __syncthreads();
   WarpEpilogue<Element>::stage(sums, tile, shared);
 }
 
-template <class Element, int Bits, int MaxWidth>
+template <class Element, Format format, int MaxWidth>
 __global__ void __launch_bounds__(32 * WarpPlan::kWarps, WarpPlan::resident_blocks(MaxWidth))
     quantized_grouped_gemm(const __grid_constant__ WarpParams<Element> params) {
   extern __shared__ __align__(1024) char shared[];
   using Epilogue = WarpEpilogue<Element>;
+  follow_earlier_kernels();
   const WarpPlan& plan = params.tiling.shape;
   Cursor<WarpPlan, WarpLanes> cursor(params.tiling, params.sizes);
   for (int index = blockIdx.x;; index += gridDim.x) {
     const Tile tile = cursor.seek(index);
     if (tile.width == 0) return;
     const WarpTile part = Epilogue::part(params.epilogue, params.weights, plan, tile);
-    sum_tile<Element, Bits, MaxWidth, MaxWidth / 4>(params, tile, part, shared);
+    sum_tile<Element, format, MaxWidth, MaxWidth / 4>(params, tile, part, shared);
     __syncthreads();
     Epilogue::store(params.epilogue, params.weights, plan, tile, part, shared);
     __syncthreads();

@@ -13,6 +13,11 @@
 
 namespace grouped_gemm {
 
+template <class Element>
+using WarpMma =
+    std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                       cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+
 // Sorted row i is row slots[i] / top_k of the source, or row i if slots is null.
 struct Tokens {
   const char* source;
@@ -33,11 +38,12 @@ struct WarpSums {
   float values[WarpPlan::kStrips][Width / 8][4] = {};
 };
 
-template <class Element, int Bits, int Width>
+template <class Element, Format format, int Width>
 class WarpMainloop {
   using Weights = WarpPlan::Weights;
-  static constexpr int kDepth = WarpPlan::kPieces * piece_depth(Bits);  // of a warp, in a stage
-  static constexpr int kWarpBytes = WarpPlan::kPieces * kPieceBytes;    // of each of its strips
+  using Unpack = Unpacker<Element, format>;
+  static constexpr int kDepth = WarpPlan::kPieces * Unpack::kPieceDepth;  // of a warp, in a stage
+  static constexpr int kWarpBytes = WarpPlan::kPieces * kPieceBytes;      // of each of its strips
   static constexpr int kThreads = 32 * WarpPlan::kWarps, kLinesAtOnce = kThreads / 8;
   static constexpr int kPasses = divide_up(Width, kLinesAtOnce);
   // A stage is the warps' weights, and then the tokens as swizzled slabs of 64 of the depth.
@@ -49,15 +55,13 @@ class WarpMainloop {
                           const WarpPlan& plan, const Tile& tile, const WarpTile& part,
                           char* shared)
       : weights_(weights), plan_(plan), shared_(shared), split_(part.split) {
-    auto strip = [&](int index) {
-      return int64_t{tile.group} * weights.strips + lesser(index, weights.strips - 1);
-    };
 #pragma unroll
     for (int i = 0; i < WarpPlan::kStrips; ++i) {
-      values_[i] = weights.values + strip(part.strips[i]) * weights.pieces * kPieceBytes +
+      values_[i] = weights.values +
+                   weights.strip(tile.group, part.strips[i]) * weights.pieces * kPieceBytes +
                    split_ * kWarpBytes + 16 * lane();
     }
-    groups_ = strip(lane() < 16 ? part.strips[0] : part.strips[1]) * weights.groups * kStrip;
+    strip_ = weights.strip(tile.group, lane() < 16 ? part.strips[0] : part.strips[1]);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int line = threadIdx.x / 8 + i * kLinesAtOnce;
@@ -69,10 +73,19 @@ class WarpMainloop {
   }
 
   __device__ __forceinline__ void multiply(WarpSums<Width>& sums) {
-    if (1 << weights_.group_shift < kDepth) {
-      run<kRun>(sums);
-    } else {
+    if (Unpack::kFixedGroup || 1 << weights_.group_shift < kDepth) {
+      run<Unpack::kSmallestGroup>(sums);
+    } else if constexpr (!Unpack::kFixedGroup) {
       run<kDepth>(sums);
+    }
+    if constexpr (Unpack::kHeadBytes > 0) {
+#pragma unroll
+      for (int i = 0; i < 2 * WarpPlan::kStrips; ++i) {
+        const float factor = Unpack::factor(weights_, __shfl_sync(~0u, strip_, i / 2 * 16), i % 2);
+#pragma unroll
+        for (auto& values : sums.values[i / 2])
+          values[i % 2 * 2] *= factor, values[i % 2 * 2 + 1] *= factor;
+      }
     }
   }
 
@@ -84,7 +97,8 @@ class WarpMainloop {
 
   template <int GroupDepth>
   __device__ __forceinline__ void run(WarpSums<Width>& sums) {
-    const int step = plan_.stage_depth(Bits), bytes = plan_.stage_bytes(Bits);
+    const int step = plan_.stage_depth(layout_of(format)),
+              bytes = plan_.stage_bytes(layout_of(format));
     constexpr int kAhead = WarpPlan::kStages - 1;
     int filling = 0;
 #pragma unroll 1
@@ -116,21 +130,25 @@ class WarpMainloop {
     for (int i = 0; i < WarpPlan::kStrips; ++i) {
 #pragma unroll
       for (int piece = 0; piece < WarpPlan::kPieces; ++piece) {
-        if (own_k + piece * piece_depth(Bits) >= weights_.depth) continue;
+        if (own_k + piece * Unpack::kPieceDepth >= weights_.depth) continue;
         copy(to.values[i][piece] + 16 * lane(), values_[i] + piece * kPieceBytes);
       }
       values_[i] += plan_.splits() * kWarpBytes;
     }
-    const int strip = lane() / 16, run = lane() % 16 / 4, quarter = lane() % 4;
+    constexpr int kParts = Unpack::kGroupBytes / 16;
+    const int strip = lane() / 16, run = lane() % 16 / kParts, part = lane() % kParts;
     if (run < kDepth / GroupDepth) {
-      const int64_t group = groups_ + weights_.group(own_k + run * kRun) * kStrip;
-      copy(&to.scales[strip][run][4 * quarter], weights_.scales + group + 4 * quarter);
-      if (weights_.zeros && quarter == 0) copy(to.zeros[strip][run], weights_.zeros + group);
+      const int group = weights_.group(own_k + run * GroupDepth);
+      copy(to.scales[strip] + 16 * (lane() % 16),
+           Unpack::group_scales(weights_, strip_, group) + 16 * part);
+      if (!Unpack::kFixedGroup && weights_.zeros && part == 0) {
+        copy(to.zeros[strip][run], weights_.zeros + (strip_ * weights_.groups + group) * kStrip);
+      }
     }
 
     char* slab = stage + kTokensAt + swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
     if (!rows_[0]) return;
-    if (k + plan_.stage_depth(Bits) <= weights_.depth) {
+    if (k + plan_.stage_depth(layout_of(format)) <= weights_.depth) {
       load_tokens<true>(slab, k + threadIdx.x % 8 * 8);
     } else {
       load_tokens<false>(slab, k + threadIdx.x % 8 * 8);
@@ -156,10 +174,6 @@ class WarpMainloop {
 
   template <int GroupDepth>
   __device__ __forceinline__ void consume(char* stage, WarpSums<Width>& sums) const {
-    using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
-                                   cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-    using Unpack = Unpacker<Element, Bits>;
     const Weights& from = own(stage);
     const char* tokens = stage + kTokensAt + split_ * (kDepth / kSlab) * kSlabBytes;
     Unpack unpackers[WarpPlan::kStrips];
@@ -169,15 +183,19 @@ class WarpMainloop {
       uint32_t a[WarpPlan::kStrips][2][4];
 #pragma unroll
       for (int i = 0; i < WarpPlan::kStrips; ++i) {
-        if (k % GroupDepth == 0) {
-          unpackers[i].set_group(from.scales[i][k / kRun], from.zeros[i][k / kRun], weights_.zeros);
+        if (k % Unpack::kPieceDepth == 0) {
+          pieces[i] =
+              reinterpret_cast<const uint4*>(from.values[i][k / Unpack::kPieceDepth])[lane()];
         }
-        if (k % piece_depth(Bits) == 0) {
-          pieces[i] = reinterpret_cast<const uint4*>(from.values[i][k / piece_depth(Bits)])[lane()];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int at = k + half * kSliceDepth, run = at / GroupDepth;
+          if (at % GroupDepth == 0) {
+            unpackers[i].set_group(from.scales[i] + run * Unpack::kGroupBytes,
+                                   from.zeros[i][0] + run * kStrip, weights_.zeros);
+          }
+          unpackers[i].slice(pieces[i], at % Unpack::kPieceDepth / kSliceDepth, a[i][half]);
         }
-        const int slice = k % piece_depth(Bits) / Unpack::kSliceDepth;
-        unpackers[i].slice(pieces[i], slice, a[i][0]);
-        unpackers[i].slice(pieces[i], slice + 1, a[i][1]);
       }
 #pragma unroll
       for (int j = 0; j < Width / 8; ++j) {
@@ -191,8 +209,8 @@ class WarpMainloop {
           const int slice = n / WarpPlan::kStrips;
           const uint32_t* w = a[n % WarpPlan::kStrips][slice];
           float* c = sums.values[n % WarpPlan::kStrips][j];
-          Mma::fma(c[0], c[1], c[2], c[3], w[0], w[1], w[2], w[3], b[2 * slice], b[2 * slice + 1],
-                   c[0], c[1], c[2], c[3]);
+          WarpMma<Element>::fma(c[0], c[1], c[2], c[3], w[0], w[1], w[2], w[3], b[2 * slice],
+                                b[2 * slice + 1], c[0], c[1], c[2], c[3]);
         }
       }
     }
@@ -203,7 +221,7 @@ class WarpMainloop {
   char* shared_;
   int split_;
   const char* values_[WarpPlan::kStrips];  // this lane's bytes of each strip's next piece
-  int64_t groups_;                         // where the scales start that this lane copies
+  int64_t strip_;                          // whose scales this lane copies
   const char* rows_[kPasses];              // null for an unused line
 };
 

@@ -5,27 +5,63 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cutlass_extensions/host_device.hpp"
 
 namespace grouped_gemm {
 
 inline constexpr int kStrip = GG_STRIP, kPieceBytes = 512;
-inline constexpr int kRun = 32;  // the depth of the smallest group that shares a scale
+inline constexpr int kRun = 32;  // the depth of the smallest group of integers that shares a scale
 
-GG_HOST_DEVICE constexpr int piece_depth(int bits) { return kPieceBytes * 8 / bits / kStrip; }
+enum class Format { kPlain, kInt4, kInt8, kMxfp4, kNvfp4 };
+// Python passes them by these names.
+inline constexpr const char* kFormatNames[] = {"plain", "int4", "int8", "mxfp4", "nvfp4"};
+
+// How much room a format takes. Its Unpacker says what the bits mean.
+struct Layout {
+  int bits;
+  int group_bytes;     // of the scales of one group of a strip
+  int smallest_group;  // along the depth
+  bool fixed_group;    // whether that is its only size of group
+  int head_bytes;      // of a strip's scales, before the first group's
+
+  GG_HOST_DEVICE constexpr int piece_depth() const { return kPieceBytes * 8 / bits / kStrip; }
+};
+
+GG_HOST_DEVICE constexpr Layout layout_of(Format format) {
+  if (format == Format::kMxfp4) return {4, kStrip, 32, true, 0};
+  if (format == Format::kNvfp4) return {4, kStrip, 16, true, 8 * kStrip};
+  return {format == Format::kInt4   ? 4
+          : format == Format::kInt8 ? 8
+                                    : 16,
+          4 * kStrip, kRun, false, 0};
+}
+
+// Calls f with a quantised format as a constant.
+template <class F>
+auto with_format(Format format, F f) {
+  if (format == Format::kInt4) return f(std::integral_constant<Format, Format::kInt4>{});
+  if (format == Format::kInt8) return f(std::integral_constant<Format, Format::kInt8>{});
+  if (format == Format::kMxfp4) return f(std::integral_constant<Format, Format::kMxfp4>{});
+  return f(std::integral_constant<Format, Format::kNvfp4>{});
+}
 
 struct QuantizedWeights {
   const char* values;   // [matrices, strips, pieces, 512]
-  const float* scales;  // [matrices, strips, groups, 16]
-  const int8_t* zeros;  // likewise, or null
+  const char* scales;   // [matrices, strips, scale_bytes]
+  const int8_t* zeros;  // [matrices, strips, groups, 16], or null
   int matrices, features, depth;
-  int strips, pieces, groups;
-  int bits;
+  int strips, pieces, groups, scale_bytes;
+  Format format;
   int group_shift;  // depth k lies in group k >> group_shift
 
   // Depths past the end, whose products are never used, fall into the last group.
   GG_HOST_DEVICE int group(int k) const { return lesser(k >> group_shift, groups - 1); }
+  // Likewise for strips. The result counts those of all matrices.
+  GG_HOST_DEVICE int64_t strip(int matrix, int index) const {
+    return int64_t{matrix} * strips + lesser(index, strips - 1);
+  }
 };
 
 }  // namespace grouped_gemm

@@ -21,20 +21,19 @@ void launch_packed(const Problem& problem, const Gather& gather, const Quantized
                        1};
     return unswizzled_map(strips, box_columns, Features::kStrips);
   };
-  constexpr int kWords = kPieceBytes / 4, kScales = Features::kGroups * kStrip;
+  constexpr int kWords = kPieceBytes / 4;
   const typename Features::Params params{
       map(weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
           Features::kPieces * kWords),
-      map(weights.scales, DType::kFloat32, weights.groups * kStrip, kScales),
-      map(weights.zeros, DType::kInt8, weights.groups * kStrip, kScales),
-      slabs,
-      weights.group_shift,
-      weights.zeros != nullptr};
+      map(weights.scales, DType::kInt32, weights.scale_bytes / 4,
+          Features::kGroups * Features::Unpack::kGroupBytes / 4),
+      map(weights.zeros, DType::kInt8, weights.groups * kStrip, Features::kGroups * kStrip), slabs,
+      weights};
   launch_with<Config, Features, UnpackingMainloop, Store>(problem, gather, params, store, slabs,
                                                           features);
 }
 
-template <class Element, int Bits, bool Symmetric = false>
+template <class Element, Format format, bool Symmetric = false>
 void launch_quantized(const Problem& problem, const Gather& gather,
                       const QuantizedProduct& product) {
   constexpr Product kProduct = Product::kWeightsNK;
@@ -52,13 +51,13 @@ void launch_quantized(const Problem& problem, const Gather& gather,
         problem, gather, product.weights, a.params, a.params.slabs, a.features);
   };
   if (product.activation && gather.slots.data) {
-    activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, Bits, Symmetric>{});
+    activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, format, Symmetric>{});
   } else if (product.activation) {
-    activated(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
+    activated(KernelConfig<Element, Element, kProduct, Operand::kNone, format, Symmetric>{});
   } else if (problem.out.dtype == DType::kFloat32) {
-    plain(KernelConfig<Element, float, kProduct, Operand::kNone, Bits, Symmetric>{});
+    plain(KernelConfig<Element, float, kProduct, Operand::kNone, format, Symmetric>{});
   } else {
-    plain(KernelConfig<Element, Element, kProduct, Operand::kNone, Bits, Symmetric>{});
+    plain(KernelConfig<Element, Element, kProduct, Operand::kNone, format, Symmetric>{});
   }
 }
 
@@ -66,11 +65,12 @@ template <DType dtype>
 void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
                            const QuantizedProduct& product) {
   using Element = ElementOf<dtype>;
-  const auto run = product.weights.bits == 4 ? launch_quantized<Element, 4>
-                   : product.weights.zeros
-                       ? launch_quantized<Element, 8>
-                       : launch_quantized<Element, 8, Unpacker<Element, 8>::kSplit>;
-  run(problem, gather, product);
+  with_format(product.weights.format, [&](auto format) {
+    constexpr bool kGains = format() == Format::kInt8 && IntegerUnpacker<Element, 8>::kSplit;
+    const auto run = product.weights.zeros ? launch_quantized<Element, format()>
+                                           : launch_quantized<Element, format(), kGains>;
+    run(problem, gather, product);
+  });
 }
 
 }  // namespace grouped_gemm::hopper

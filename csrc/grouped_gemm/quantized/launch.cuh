@@ -13,11 +13,11 @@ namespace grouped_gemm::sm80 {
 // several tiles, and so scans the sizes only once for them.
 inline constexpr int kMostWaves = 16;
 
-template <class Element, int Bits>
+template <class Element, Format format>
 auto kernel_for(const WarpPlan& plan) {
   return plan.max_width() <= WarpPlan::kNarrowTile
-             ? quantized_grouped_gemm<Element, Bits, WarpPlan::kNarrowTile>
-             : quantized_grouped_gemm<Element, Bits, WarpPlan::kWidestTile>;
+             ? quantized_grouped_gemm<Element, format, WarpPlan::kNarrowTile>
+             : quantized_grouped_gemm<Element, format, WarpPlan::kWidestTile>;
 }
 
 template <DType dtype>
@@ -31,7 +31,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
   check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                problem.device),
         "the shared-memory query");
-  const WarpPlan plan = plan_warps(extents, weights.bits, gpu);
+  const WarpPlan plan = plan_warps(extents, layout_of(weights.format), gpu, product.may_split);
 
   const WarpParams<Element> params{
       weights,
@@ -45,20 +45,24 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
        static_cast<const float*>(product.row_weights.data), problem.out.data,
        problem.out.dtype == DType::kFloat32}};
   const auto function =
-      weights.bits == 4 ? kernel_for<Element, 4>(plan) : kernel_for<Element, 8>(plan);
-  const PersistentKernel kernel{reinterpret_cast<const void*>(function), 1, 32 * WarpPlan::kWarps,
-                                static_cast<unsigned>(plan.shared_bytes(weights.bits)), kMostWaves};
+      with_format(weights.format, [&](auto format) { return kernel_for<Element, format()>(plan); });
+  const PersistentKernel kernel{reinterpret_cast<const void*>(function),
+                                1,
+                                32 * WarpPlan::kWarps,
+                                static_cast<unsigned>(plan.shared_bytes(layout_of(weights.format))),
+                                kMostWaves,
+                                true};
   launch_persistent(kernel, &params, params.tiling.most_tiles(), problem);
 }
 
 inline constexpr int kUnpackThreads = 256;
 
 // A warp to each piece.
-template <class Element, int Bits>
+template <class Element, Format format>
 __global__ void __launch_bounds__(kUnpackThreads)
     dequantize_pieces(const QuantizedWeights weights, int first, const Stack out) {
-  using Unpack = Unpacker<Element, Bits>;
-  const int lane = threadIdx.x % 32, pieces = out.columns / piece_depth(Bits);
+  using Unpack = Unpacker<Element, format>;
+  const int lane = threadIdx.x % 32, pieces = out.columns / Unpack::kPieceDepth;
   const int64_t index = (int64_t{blockIdx.x} * kUnpackThreads + threadIdx.x) / 32;
   const int64_t strip = index / pieces;
   if (strip >= int64_t{weights.matrices} * weights.strips) return;
@@ -66,19 +70,26 @@ __global__ void __launch_bounds__(kUnpackThreads)
   const uint4 words = reinterpret_cast<const uint4*>(
       weights.values + (strip * weights.pieces + piece) * kPieceBytes)[lane];
   Element* to = static_cast<Element*>(out.data) + (strip * kStrip + lane / 4) * out.columns +
-                (piece - first) * piece_depth(Bits) + lane % 4 * 2;
+                (piece - first) * Unpack::kPieceDepth + lane % 4 * 2;
+  const float factors[] = {Unpack::factor(weights, strip, 0), Unpack::factor(weights, strip, 1)};
   Unpack unpacker;
 #pragma unroll
-  for (int k = 0; k < piece_depth(Bits); k += Unpack::kSliceDepth) {
-    if (k % kRun == 0) {
-      const int64_t group =
-          (strip * weights.groups + weights.group(piece * piece_depth(Bits) + k)) * kStrip;
-      unpacker.set_group(weights.scales + group, weights.zeros + group, weights.zeros);
+  for (int k = 0; k < Unpack::kPieceDepth; k += kSliceDepth) {
+    if (k % Unpack::kSmallestGroup == 0) {
+      const int group = weights.group(piece * Unpack::kPieceDepth + k);
+      unpacker.set_group(Unpack::group_scales(weights, strip, group),
+                         weights.zeros + (strip * weights.groups + group) * kStrip, weights.zeros);
     }
     uint32_t a[4];
-    unpacker.slice(words, k / Unpack::kSliceDepth, a);
+    unpacker.slice(words, k / kSliceDepth, a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      if constexpr (Unpack::kHeadBytes > 0) {
+        Element pair[2];
+        memcpy(pair, &a[i], sizeof(pair));
+        for (Element& value : pair) value = Element(static_cast<float>(value) * factors[i % 2]);
+        memcpy(&a[i], pair, sizeof(pair));
+      }
       *reinterpret_cast<uint32_t*>(to + i % 2 * 8 * out.columns + k + i / 2 * 8) = a[i];
     }
   }
@@ -88,12 +99,13 @@ template <DType dtype>
 void Quantized<dtype>::dequantize(const Queue& queue, const QuantizedWeights& weights, int start,
                                   const Stack& out) {
   using Element = ElementOf<dtype>;
-  const int64_t warps = out.count * weights.strips * (out.columns / piece_depth(weights.bits));
+  const int64_t warps =
+      out.count * weights.strips * (out.columns / layout_of(weights.format).piece_depth());
   const unsigned blocks = (32 * warps + kUnpackThreads - 1) / kUnpackThreads;
   const auto kernel =
-      weights.bits == 4 ? dequantize_pieces<Element, 4> : dequantize_pieces<Element, 8>;
+      with_format(weights.format, [](auto format) { return dequantize_pieces<Element, format()>; });
   kernel<<<blocks, kUnpackThreads, 0, static_cast<cudaStream_t>(queue.stream)>>>(
-      weights, start / piece_depth(weights.bits), out);
+      weights, start / layout_of(weights.format).piece_depth(), out);
   check(cudaGetLastError(), "the unpacking kernel's launch");
 }
 

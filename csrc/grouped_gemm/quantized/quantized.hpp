@@ -16,6 +16,7 @@ struct QuantizedProduct {
   QuantizedWeights weights;
   std::optional<Activation> activation;
   Stack pre, row_weights;
+  bool may_split;  // the depth, for which a row's bits would depend on the number of rows
 };
 
 namespace sm80 {

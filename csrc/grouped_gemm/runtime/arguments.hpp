@@ -12,6 +12,7 @@ namespace grouped_gemm {
 using Launchers = std::map<std::string, Launcher>;
 Launchers blaslt_launchers();
 Launchers cutlass_launchers();
+Launchers few_slots_launchers();
 Launchers grouped_mm_launchers();
 Launchers hopper_launchers();
 Launchers quantized_launchers();
@@ -44,23 +45,27 @@ inline Activation activation_of(const Step& step) {
 inline QuantizedWeights weights_of(const Step& step) {
   const Stack values = step.tensor("values"), scales = step.tensor("scales");
   auto integer = [&](std::string_view name) { return static_cast<int>(step.number(name)); };
+  const auto format = from_name<Format>(kFormatNames, step.text("format"));
+  const Layout layout = layout_of(format);
+  const int scale_bytes = scales.columns * size_of(scales.dtype);
   return {static_cast<const char*>(values.data),
-          static_cast<const float*>(scales.data),
+          static_cast<const char*>(scales.data),
           static_cast<const int8_t*>(step.tensor("zeros").data),
           static_cast<int>(values.count),
           integer("features"),
           integer("depth"),
           static_cast<int>(values.rows),
-          static_cast<int>(values.columns * 4 / kPieceBytes),
-          static_cast<int>(scales.columns / kStrip),
-          integer("bits"),
+          static_cast<int>(values.columns * size_of(values.dtype) / kPieceBytes),
+          (scale_bytes - layout.head_bytes) / layout.group_bytes,
+          scale_bytes,
+          format,
           integer("group_shift")};
 }
 
 inline QuantizedProduct quantized_of(const Step& step) {
   return {weights_of(step),
           step.has("function") ? std::optional(activation_of(step)) : std::nullopt,
-          step.tensor("pre"), step.tensor("row_weights")};
+          step.tensor("pre"), step.tensor("row_weights"), step.number("may_split") != 0};
 }
 
 // Calls f with that one of a template's two 16-bit instances.

@@ -38,7 +38,32 @@ int resident_clusters(const void* function, const cudaLaunchConfig_t& config, co
   return clusters;
 }
 
+// Code from older PTX lacks the wait, also where the GPU has it.
+bool can_wait(const void* function, int device) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> versions;
+  std::lock_guard lock(mutex);
+  int& version = versions[{function, device}];
+  if (version == 0) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "the kernel's attributes");
+    version = attributes.ptxVersion;
+  }
+  return version >= 90 && !getenv("GG_NO_PDL");
+}
+
 }  // namespace
+
+void launch_overlapping(const void* function, unsigned blocks, unsigned threads,
+                        size_t shared_bytes, void** arguments, const Queue& queue) {
+  cudaLaunchAttribute overlap;
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads),
+                                  shared_bytes, static_cast<cudaStream_t>(queue.stream),
+                                  &overlap,     can_wait(function, queue.device)};
+  check(cudaLaunchKernelExC(&config, function, arguments), "the kernel's launch");
+}
 
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
                        const Problem& problem) {
@@ -59,6 +84,10 @@ void launch_persistent(const PersistentKernel& kernel, const void* params, long 
   const long long resident = resident_clusters(kernel.function, config, problem);
   config.gridDim.x *= std::min(resident * kernel.waves, most_tiles);
   void* arguments[] = {const_cast<void*>(params)};
+  if (kernel.overlaps) {
+    return launch_overlapping(kernel.function, config.gridDim.x, kernel.threads,
+                              kernel.shared_bytes, arguments, problem);
+  }
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "the kernel's launch");
 }
 

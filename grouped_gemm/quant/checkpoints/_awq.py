@@ -34,4 +34,4 @@ def read(layer: Layer, config: Config) -> Matrix:
     zeros = columns(layer.get("qzeros", groups, n // 8))
     if config.get("zero_point") is False and (zeros != 8).any():
         raise layer.disagreement("no zero_point", "qzeros are not in the middle")
-    return Matrix(values, scales.T, zeros, None, 4, group_size)
+    return Matrix(values, scales.T, zeros, None, "int4", group_size)

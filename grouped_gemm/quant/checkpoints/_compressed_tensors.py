@@ -1,15 +1,16 @@
-"""compressed-tensors' packed integers."""
+"""compressed-tensors' packed integers and four-bit floats."""
 
 import torch
 from torch import Tensor
 
-from grouped_gemm.quant._weight import BITS
 from grouped_gemm.quant.checkpoints._layer import (
+    INTEGER_BITS,
     Config,
     Layer,
     Matrix,
     count_groups,
     fields,
+    float4,
     group_size_of,
     option,
     pattern,
@@ -17,23 +18,28 @@ from grouped_gemm.quant.checkpoints._layer import (
 )
 from grouped_gemm.runtime import checks as check
 
+_FORMATS = ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"]
+
 
 def read(layer: Layer, config: Config) -> Matrix:
-    if config.get("format") != "mixed-precision":  # in which each group has its own
-        option(config, "format", ["pack-quantized"], None)
+    mixed = config.get("format") == "mixed-precision"  # in which each group has its own
+    packing = _FORMATS[0] if mixed else option(config, "format", _FORMATS, None)
     if config.get("transform_config"):
         raise ValueError(
             "the checkpoint has a transform_config; expected weights without transforms"
         )
     group = _group_of(layer, config)
-    option(group, "format", ["pack-quantized"], "pack-quantized")
-    scheme = section(group, "weights")
+    packing, scheme = option(group, "format", _FORMATS, packing), section(group, "weights")
+    if packing != _FORMATS[0]:
+        return _read_floats(layer, packing.partition("-")[0], scheme)
     option(scheme, "type", ["int"], "int")
-    bits = int(option(scheme, "num_bits", list(BITS.values()), 8))
+    bits = int(option(scheme, "num_bits", INTEGER_BITS, 8))
     strategy = option(scheme, "strategy", ["group", "channel"], None)
     group_size = group_size_of(scheme, -1) if strategy == "group" else None
 
-    n, k = layer.get("weight_shape", 2, dtypes=check.INTEGERS).tolist()
+    n, k = layer.get(
+        "weight_shape", 2 if layer.expert is None else None, dtypes=check.INTEGERS
+    ).tolist()[-2:]
     groups = count_groups(k, group_size)
     values = fields(layer.get("weight_packed", n, -(-k * bits // 32)), bits)[:, :k]
     scales = layer.get("weight_scale", n, groups, dtypes=check.FLOATS[:3])
@@ -48,7 +54,19 @@ def read(layer: Layer, config: Config) -> Matrix:
         raise layer.disagreement("integer weights", "weight_global_scale is for FP4")
     needs_index = scheme.get("actorder") in ("group", "dynamic", True) or layer.has("weight_g_idx")
     index = layer.get("weight_g_idx", k, dtypes=check.INTEGERS) if needs_index else None
-    return Matrix(values, scales, zeros, index, bits, group_size)
+    return Matrix(values, scales, zeros, index, f"int{bits}", group_size)
+
+
+def _read_floats(layer: Layer, format: str, scheme: Config) -> Matrix:
+    matrix = float4(layer, format, "weight_packed", "weight_scale")
+    for key, value in {"type": "float", "num_bits": 4, "group_size": matrix.group_size}.items():
+        option(scheme, key, [value], value)
+    if format == "nvfp4":
+        divisor = layer.global_scale("weight_global_scale", len(matrix.values))
+        return matrix._replace(global_divisor=divisor)
+    if layer.has("weight_global_scale"):
+        raise layer.disagreement("MXFP4", "weight_global_scale is for NVFP4")
+    return matrix
 
 
 def _group_of(layer: Layer, config: Config) -> Config:

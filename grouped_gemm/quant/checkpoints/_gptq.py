@@ -1,8 +1,8 @@
 """GPTQ, as GPTQModel and AutoGPTQ pack it."""
 
-from grouped_gemm.quant._weight import BITS
 from grouped_gemm.quant.checkpoints import _dynamic as dynamic
 from grouped_gemm.quant.checkpoints._layer import (
+    INTEGER_BITS,
     Config,
     Layer,
     Matrix,
@@ -17,7 +17,7 @@ from grouped_gemm.runtime import checks as check
 def read(layer: Layer, config: Config) -> Matrix:
     config = dynamic.for_layer(layer, config)
     bits, group_size = (
-        int(option(config, "bits", list(BITS.values()), None)),
+        int(option(config, "bits", INTEGER_BITS, None)),
         group_size_of(config, 128),
     )
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
@@ -36,4 +36,4 @@ def read(layer: Layer, config: Config) -> Matrix:
     zeros = fields(zeros, bits)[:, :n].T
     if config.get("sym") and (zeros != 2 ** (bits - 1)).any():
         raise layer.disagreement(f"sym, in format {version}", "qzeros are not in the middle")
-    return Matrix(values, scales.T, zeros, index, bits, group_size)
+    return Matrix(values, scales.T, zeros, index, f"int{bits}", group_size)

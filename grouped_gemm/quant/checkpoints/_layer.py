@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grouped_gemm.quant._weight import GROUP_SIZES
+from grouped_gemm.quant.formats import FORMATS
 from grouped_gemm.runtime import checks as check
 
 Config = Mapping[str, Any]
+INTEGER_BITS = [8, 4]
+# The keys under which the formats keep their values, and how many dimensions one matrix's has.
+VALUES = {"qweight": 2, "weight_packed": 2, "_blocks": 3, "weight": 2}
+MARKS = (
+    "qweight",
+    "weight_packed",
+    "_blocks",
+    "weight_scale",
+    "weight_scale_2",
+)  # of a quantised layer
 
 
 class Layer(NamedTuple):
@@ -18,21 +28,41 @@ class Layer(NamedTuple):
 
     tensors: Mapping[str, Tensor]
     name: str
+    expert: int | None = None  # to take from tensors that hold a stack of them
+
+    def key(self, suffix: str) -> str:
+        """gpt-oss's suffixes, such as _blocks, come with no dot."""
+        return self.name + suffix if suffix.startswith("_") else f"{self.name}.{suffix}"
 
     def has(self, key: str) -> bool:
-        return f"{self.name}.{key}" in self.tensors
+        return self.key(key) in self.tensors
 
     def get(
         self, key: str, *shape: int | None, dtypes: Sequence[torch.dtype] = (torch.int32,)
     ) -> Tensor:
-        full = f"{self.name}.{key}"
+        full = self.key(key)
         if not self.has(key):
-            plain = self.has("weight") and not (self.has("qweight") or self.has("weight_packed"))
+            plain = self.has("weight") and not any(map(self.has, MARKS))
             why = ", since that layer is not quantised" if plain else ""
             raise ValueError(f"{full} is not among the tensors{why}")
-        check.tensor(full, self.tensors[full], dtypes)
-        check.shape(full, self.tensors[full], [("size", size) for size in shape])
-        return self.tensors[full]
+        found = self.tensors[full]
+        check.tensor(full, found, dtypes)
+        if self.expert is not None and found.dim() == len(shape) + 1:
+            if self.expert >= len(found):
+                raise ValueError(f"{full} has {len(found)} experts; expected as many as the values")
+            found = found[self.expert]
+        check.shape(full, found, [("size", size) for size in shape])
+        return found
+
+    def global_scale(self, key: str, rows: int) -> Tensor:
+        """For each row. Two stand for the halves of a joined gate and up."""
+        dims = self.tensors[self.key(key)].dim() if self.has(key) else 0
+        found = self.get(
+            key, *[None] * max(dims - (self.expert is not None), 0), dtypes=check.FLOATS[:3]
+        )
+        if found.numel() not in (1, 2) or rows % found.numel():
+            raise ValueError(f"{self.key(key)} has shape {list(found.shape)}; expected one number")
+        return found.float().flatten().repeat_interleave(rows // found.numel())
 
     def disagreement(self, config_says: str, tensors_say: str) -> ValueError:
         return ValueError(
@@ -49,10 +79,12 @@ class Layer(NamedTuple):
 class Matrix(NamedTuple):
     values: Tensor  # unsigned [N, K]
     scales: Tensor  # [N, groups]
-    zeros: Tensor
+    zeros: Tensor | None
     group_index: Tensor | None
-    bits: int
+    format: str
     group_size: int | None
+    global_scale: Tensor | None = None  # [N]
+    global_divisor: Tensor | None = None
 
 
 def option(config: Config, key: str, supported: Sequence[Any], default: Any) -> Any:
@@ -65,7 +97,7 @@ def option(config: Config, key: str, supported: Sequence[Any], default: Any) -> 
 
 
 def group_size_of(config: Config, default: int) -> int | None:
-    size = option(config, "group_size", [*GROUP_SIZES, -1], default)
+    size = option(config, "group_size", [*filter(None, FORMATS["int4"].group_sizes), -1], default)
     return None if size == -1 else int(size)
 
 
@@ -77,6 +109,15 @@ def fields(words: Tensor, bits: int) -> Tensor:
     """Each word's values, the lowest bits first, along the last dimension."""
     values = words.contiguous().view(torch.uint8)
     return torch.stack([values & 15, values >> 4], -1).flatten(-2) if bits == 4 else values
+
+
+def float4(layer: Layer, format: str, values: str, scales: str) -> Matrix:
+    """Two values to a byte, with the even column in the low half."""
+    kind = FORMATS[format]
+    codes = fields(layer.get(values, None, None, dtypes=[torch.uint8]), 4)
+    shape = len(codes), count_groups(codes.shape[1], kind.group_sizes[0])
+    found = layer.get(scales, *shape, dtypes=kind.scale_types)
+    return Matrix(codes, found, None, None, format, kind.group_sizes[0])
 
 
 def mapping(name: str, value: object) -> Config:

@@ -7,8 +7,23 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.quant._weight import QuantizedWeight, wrap
-from grouped_gemm.quant.checkpoints import _auto_round, _awq, _compressed_tensors, _gptq
-from grouped_gemm.quant.checkpoints._layer import Config, Layer, Matrix, mapping, option, section
+from grouped_gemm.quant.checkpoints import (
+    _auto_round,
+    _awq,
+    _compressed_tensors,
+    _gpt_oss,
+    _gptq,
+    _modelopt,
+)
+from grouped_gemm.quant.checkpoints._layer import (
+    VALUES,
+    Config,
+    Layer,
+    Matrix,
+    mapping,
+    option,
+    section,
+)
 
 _KEY = "quantization_config"
 _READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
@@ -16,7 +31,10 @@ _READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
     "awq": _awq.read,
     "compressed-tensors": _compressed_tensors.read,
     "auto-round": _auto_round.read,
+    "mxfp4": _gpt_oss.read,
+    "modelopt": _modelopt.read,
 }
+METHODS = tuple(_READERS)
 
 
 def from_checkpoint(
@@ -28,24 +46,48 @@ def from_checkpoint(
         tensors: the checkpoint's, by their full names.
         names: a layer's, such as "model.layers.0.mlp.down_proj"; or a list with an entry for each
             expert. An entry may list layers, such as a gate and its up, to be joined along N.
+            A name whose tensors hold a stack of experts gives [E, N, K] too.
         config: config.json's contents, or its "quantization_config".
     """
-    config = _quantization_config(config)
-    read = _READERS[option(config, "quant_method", list(_READERS), None)]
+    config = scheme_of(config)
+    read = _READERS[config["quant_method"]]
     if not names or not all(names):
         raise ValueError(f"names is {names!r}; expected a layer's name, or a list of them")
+    entries = [
+        [x] if isinstance(x, str) else x for x in ([names] if isinstance(names, str) else names)
+    ]
+    layers = [[Layer(tensors, name) for name in parts] for parts in entries]
+    count = _stacked_experts(layers[0][0]) if len(layers) == 1 else None
+    if count is not None:
+        layers = [[part._replace(expert=e) for part in layers[0]] for e in range(count)]
     experts, formats = [], {}
-    for entry in [names] if isinstance(names, str) else names:
-        parts = [entry] if isinstance(entry, str) else entry
-        matrices = [read(Layer(tensors, name), config) for name in parts]
-        for name, matrix in zip(parts, matrices, strict=True):
+    for parts in layers:
+        matrices = [read(part, config) for part in parts]
+        for part, matrix in zip(parts, matrices, strict=True):
             groups = f"in groups of {matrix.group_size}" if matrix.group_size else "by channel"
-            formats[f"int{matrix.bits} {groups}"] = name
+            formats[f"{matrix.format} {groups}"] = part.name
             if len(formats) > 1:
                 both = " and ".join(f"{layer} is {kind}" for kind, layer in formats.items())
                 raise ValueError(f"{both}; expected one format for the layers of one weight")
-        experts.append(_joined(matrices, parts))
-    return experts[0] if isinstance(names, str) else _stacked(experts, names)
+        experts.append(_joined(matrices, [part.name for part in parts]))
+    if isinstance(names, str) and count is None:
+        return experts[0]
+    return _stacked(experts, [parts[0].name for parts in layers])
+
+
+def scheme_of(config: object) -> Config:
+    """The quantization_config in it, with a quant_method that has a reader."""
+    found = _quantization_config(config)
+    if "quant_method" not in found and ("quant_algo" in found or "quantization" in found):
+        found = {**found, "quant_method": "modelopt"}
+    return {**found, "quant_method": option(found, "quant_method", list(_READERS), None)}
+
+
+def _stacked_experts(layer: Layer) -> int | None:
+    key = next((key for key in VALUES if layer.has(key)), None)
+    values = None if key is None else layer.tensors[layer.key(key)]
+    is_stack = key is not None and isinstance(values, Tensor) and values.dim() == VALUES[key] + 1
+    return len(values) if is_stack and values is not None and len(values) else None
 
 
 def _quantization_config(config: object) -> Config:
@@ -64,15 +106,24 @@ def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
         indices = [None if p.group_index is None else p.group_index.tolist() for p in (first, part)]
         if part.values.shape[1] != first.values.shape[1] or indices[0] != indices[1]:
             raise ValueError(f"{name} has another K or g_idx than {names[0]}; expected the same")
-    values, scales, zeros = (torch.cat([part[i] for part in parts]) for i in range(3))  # type: ignore[misc]
-    options: Any = {"group_size": first.group_size, "group_index": first.group_index}
+    fields: Any = {"group_index": first.group_index, "group_size": first.group_size}
+    for key in ("values", "scales", "zeros", "global_scale", "global_divisor"):
+        tensors = [getattr(part, key) for part in parts]
+        fields[key] = None if tensors[0] is None else _cat(tensors)
     try:
-        weight = QuantizedWeight(values, scales, zeros, format=f"int{first.bits}", **options)
+        weight = QuantizedWeight(**fields, format=first.format)
     except ValueError as error:
         raise ValueError(f"{names[0]}: {error}") from None
     if weight.zeros is not None and not weight.zeros.any():
-        return wrap(weight.packed()._replace(zeros=None), weight.shape, weight._dtype)
+        return wrap(weight.packed()._replace(zeros=None), weight.shape, weight.dtype)
     return weight
+
+
+def _cat(tensors: list[Tensor]) -> Tensor:
+    """Older torch joins no FP8."""
+    if tensors[0].element_size() > 1:
+        return torch.cat(tensors)
+    return torch.cat([x.view(torch.uint8) for x in tensors]).view(tensors[0].dtype)
 
 
 def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> QuantizedWeight:
@@ -88,4 +139,4 @@ def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> Quantiz
     for key in {key for expert in experts for key, _ in expert.named_buffers()} - {"header"}:
         own = [getattr(expert, key) for expert in experts]
         buffers[key] = torch.cat([neutral[key] if x is None else x for x in own])
-    return wrap(first.packed()._replace(**buffers), (len(experts), *first.shape), first._dtype)
+    return wrap(first.packed()._replace(**buffers), (len(experts), *first.shape), first.dtype)

@@ -1,5 +1,13 @@
-"""How each format's weights are packed."""
+"""The weight formats, a file each, and the packing that they share."""
 
-from grouped_gemm.quant.formats._integer import DEPTH_UNIT, Packed, Packing, allocate
+from grouped_gemm.quant.formats._format import Format, Levels
+from grouped_gemm.quant.formats._packed import (
+    BY_CODE,
+    DEPTH_UNIT,
+    FORMATS,
+    Packed,
+    Packing,
+    allocate,
+)
 
-__all__ = ["DEPTH_UNIT", "Packed", "Packing", "allocate"]
+__all__ = ["BY_CODE", "DEPTH_UNIT", "FORMATS", "Format", "Levels", "Packed", "Packing", "allocate"]

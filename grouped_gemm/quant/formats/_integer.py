@@ -1,149 +1,91 @@
-"""The layout of quantised weights, which is the same in storage and on every device.
-
-A matrix [N, K] is padded with zeros to strips of 16 features by multiples of 64 of the depth. A
-strip is a row of int32 words that hold two's-complement values, in the order in which a warp's
-lanes need them for an MMA. csrc/cutlass_extensions/quantized/unpack.cuh reads it.
-"""
-
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+"""int8 and int4: (value - zero) * scale, with fp32 scales."""
 
 import torch
 from torch import Tensor
 
+from grouped_gemm.quant.formats._format import (
+    Format,
+    Levels,
+    best_scales,
+    by_row,
+    by_strip,
+    check_range,
+)
+from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.constants import STRIP
-from grouped_gemm.runtime.layout import padded
 
-DEPTH_UNIT = 64
-_SLICE_VALUES = 2**22
-# A strip's values are [feature // 8, feature % 8, piece, word, pair, lane % 4, which of the pair].
-# Its words are [piece, feature % 8, lane % 4, word, feature // 8], and hold [which, pair].
-_TO_WORDS = (0, 3, 2, 6, 4, 1, 7, 5)
-_TO_VALUES = tuple(_TO_WORDS.index(dim) for dim in range(8))
+# How many steps from zero int4 tries to put a group's largest weight. Past 8 that clips it.
+_STEPS_TO_PEAK = (7.5, 7, 7.75, 8, 8.25, 8.5, 9)
 
 
-class Packing(NamedTuple):
-    """All that fixes the types and shapes of a quantised weight's buffers."""
+class Integer(Format):
+    group_sizes = (None, 32, 64, 128)
+    value_types = (torch.int8, torch.uint8, torch.int16, *check.INTEGERS)
+    scale_types = check.FLOATS[:3]
+    takes_zeros = True
 
-    bits: int
-    group_size: int
-    has_zeros: int
-    has_order: int
-    dims: int
-    matrices: int
-    n: int
-    k: int
+    def __init__(self, bits: int) -> None:
+        self.name, self.code, self.bits = f"int{bits}", bits, bits
+        self._lowest, self._highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
-    def holding(self, *buffers: Any) -> "Packed":
-        return Packed._make((*buffers, self.n, self.k, self.bits, self.group_size))
+    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype) -> Levels:
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        low, high = low.clamp(max=0), high.clamp(min=0)  # so that zero is a level
+        # As a tensor, since on a GPU torch would multiply by a number's reciprocal.
+        number = lambda x: groups.new_full((), x)  # noqa: E731
+        steps = number(self._highest - self._lowest)
+        if not symmetric:
+            scales = _representable(high / steps - low / steps, dtype)
+        elif self.bits > 4:
+            scales = _representable(torch.maximum(high, -low) / (steps / 2), dtype)
+        else:
+            # A scale's sign puts the largest weight on the side that has one more level.
+            peak, sign = torch.maximum(high, -low), torch.where(high > -low, -1.0, 1.0)
+            tries = (sign * _representable(peak / number(x), dtype) for x in _STEPS_TO_PEAK)
+            scales = best_scales(tries, lambda scales: self._error(groups, scales))
+        divisors = torch.where(scales != 0, scales, 1)
+        zeros = torch.zeros_like(low) if symmetric else self._lowest - (low / divisors).round()
+        largest = torch.finfo(torch.float32 if dtype.itemsize > 4 else dtype).max
+        reach = (largest / divisors.abs()).floor()  # so that none overflows
+        values = (groups / divisors).round_().clamp_(-reach, reach).add_(zeros)
+        return Levels(values.clamp_(self._lowest, self._highest), scales[..., 0], zeros[..., 0])
 
+    def _error(self, groups: Tensor, scales: Tensor) -> Tensor:
+        exact = groups / scales
+        missed = exact.round().clamp_(self._lowest, self._highest).sub_(exact)
+        return torch.linalg.vector_norm(missed, dim=-1, keepdim=True) * scales.abs()
 
-class Packed(NamedTuple):
-    """E matrices, in which weight[:, order] = (values - zeros) * scales."""
+    def accept(self, given: Levels) -> Levels:
+        """uint8 counts from 0."""
+        values, scales, zeros, _ = given
+        offset = -self._lowest if values.dtype == torch.uint8 else 0
+        if not scales.isfinite().all():
+            raise ValueError("scales has NaN or infinity; expected finite numbers")
+        zeros = values.new_zeros(scales.shape) if zeros is None else zeros
+        for name, x in (("values", values), ("zeros", zeros)):
+            check_range(name, x, offset + self._lowest, offset + self._highest)
+        return Levels(values.short() - offset, scales, zeros.short() - offset)
 
-    values: Tensor  # int32 [E, strips, words]
-    scale_bits: Tensor  # fp32 [E, strips, groups * 16], viewed as int32 so that no cast touches it
-    zeros: Tensor | None  # int8, likewise
-    order: Tensor | None  # int64 [E, K]
-    n: int
-    k: int
-    bits: int
-    group_size: int  # 0 for one group
+    def scale_words(self, groups: int) -> int:
+        return groups * STRIP
 
-    @property
-    def groups(self) -> int:
-        return -(-self.k // self.group_size) if self.group_size else 1
+    def pack_scales(self, levels: Levels) -> Tensor:
+        return by_strip(levels.scales.float()).view(torch.int32)
 
-    def slices(self) -> Iterator[tuple[slice, slice]]:
-        """Matrices and features that together cover all, a bounded number of values at a time."""
-        features = max(_SLICE_VALUES // max(self.k, 1) // STRIP, 1) * STRIP
-        matrices = max(features // max(self.n + -self.n % STRIP, 1), 1)
-        for first in range(0, len(self.values), matrices):
-            for feature in range(0, self.n, features):
-                yield slice(first, first + matrices), slice(feature, feature + features)
+    def unpack_scales(self, words: Tensor) -> Tensor:
+        return by_row(words.view(torch.float32))
 
-    def write(
-        self, place: tuple[slice, slice], values: Tensor, scales: Tensor, zeros: Tensor | None
-    ) -> None:
-        """Takes signed values [e, n, K], and [e, n, groups] of the other two."""
-        strips, more = _strips(place), -values.shape[1] % STRIP
-        values = padded(values.to(torch.int8), -self.k % DEPTH_UNIT, more)
-        self.values[strips] = _pack(values, self.bits).view(self.values[strips].shape)
-
-        def by_strip(x: Tensor) -> Tensor:
-            return padded(x, 0, more).unflatten(1, (-1, STRIP)).mT.flatten(2)
-
-        self.scale_bits.view(torch.float32)[strips] = by_strip(scales.float())
-        if self.zeros is not None and zeros is not None:
-            self.zeros[strips] = by_strip(zeros.to(torch.int8))
-
-    def read(self, place: tuple[slice, slice]) -> Tensor:
-        """The weights [e, n, K] in fp32."""
-        strips = _strips(place)
-        values = _unpack(self.values[strips], self.bits)[..., : self.k].float()
-
-        def by_value(x: Tensor) -> Tensor:
-            x = x[strips].unflatten(2, (self.groups, STRIP)).mT.flatten(1, 2)
-            return x.repeat_interleave(self.group_size, -1)[..., : self.k] if self.group_size else x
-
-        if self.zeros is not None:
-            values -= by_value(self.zeros)
-        values *= by_value(self.scale_bits.view(torch.float32))
-        if self.order is not None:
-            order = self.order[place[0]].unsqueeze(1).expand_as(values)
-            values = torch.empty_like(values).scatter_(2, order, values)
-        return values[:, : self.n - place[1].start]
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        out = self.values.new_empty(len(self.values), self.n, self.k, dtype=dtype)
-        for place in self.slices() if self.k else ():
-            out[place] = self.read(place)
-        return out
-
-    def matrix(self, index: int) -> "Packed":
-        values, scale_bits, zeros, order = (x if x is None else x[index, None] for x in self[:4])
-        return Packed(values, scale_bits, zeros, order, *self[4:])  # type: ignore[arg-type]
+    def decode(self, values: Tensor) -> Tensor:
+        return values.float()
 
 
-def allocate(
-    shape: tuple[int, int, int],
-    bits: int,
-    group_size: int,
-    zeros: bool,
-    order: bool,
-    device: torch.device,
-) -> Packed:
-    count, n, k = shape
-    strips, groups = -(-n // STRIP), -(-k // group_size) if group_size else 1
-
-    def empty(*sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.empty(count, *sizes, dtype=dtype, device=device)
-
-    return Packed(
-        empty(strips, (k + -k % DEPTH_UNIT) * STRIP * bits // 32),
-        empty(strips, groups * STRIP),
-        empty(strips, groups * STRIP, dtype=torch.int8) if zeros else None,
-        empty(k, dtype=torch.int64) if order else None,
-        *(n, k, bits, group_size),
-    )
+def _representable(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The kernels multiply in the activations' type, and a scale of bf16's precision suits both."""
+    scales = _round_up(scales, torch.bfloat16)
+    return _round_up(scales, dtype) if dtype == torch.float16 else scales
 
 
-def _strips(place: tuple[slice, slice]) -> tuple[slice, slice]:
-    return place[0], slice(place[1].start // STRIP, place[1].stop // STRIP)
-
-
-def _pack(values: Tensor, bits: int) -> Tensor:
-    count, n, k = values.shape
-    pairs = 16 // bits
-    grid = values.reshape(count * n // STRIP, 2, 8, k // (16 * pairs), 2, pairs, 4, 2)
-    run = grid.permute(_TO_WORDS).reshape(-1)
-    return (run[::2] & 15 | run[1::2] << 4 if bits == 4 else run).contiguous().view(torch.int32)
-
-
-def _unpack(words: Tensor, bits: int) -> Tensor:
-    count, strips, length = words.shape
-    run = words.contiguous().view(torch.int8)
-    if bits == 4:
-        run = torch.stack([run << 4 >> 4, run >> 4], -1)
-    grid = run.view(count * strips, length // 128, 8, 4, 2, 2, 2, 16 // bits)
-    return grid.permute(_TO_VALUES).reshape(count, strips * STRIP, -1)
+def _round_up(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """To 16 bits. Of positive numbers, the next one has the next bit pattern."""
+    near = x.to(dtype)
+    return (near.view(torch.int16) + (near < x)).view(dtype).float()

@@ -1,5 +1,6 @@
-"""Importing this registers experts_implementation="grouped_gemm" with transformers."""
+"""experts_implementation="grouped_gemm": runs an experts module on moe."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -8,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import PreTrainedConfig
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from grouped_gemm.functional import Activation, moe, resolve
+from grouped_gemm.functional import Activation, adapted_moe, resolve
+from grouped_gemm.plan import Layer
+from grouped_gemm.quant.checkpoints import METHODS
 from grouped_gemm.runtime.checks import autocast_dtype, cast
 
+NAME = "grouped_gemm"
+Adapters = dict[str, tuple[Tensor, Tensor]]  # by parameter: a [E, r, K] and b [E, N, r]
 # What we know of an experts module. Anything else might change its result.
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _PARTS = (
@@ -85,6 +91,15 @@ def _activation(experts: Any) -> Callable[[Tensor], Tensor]:
     return gate if named is None else named
 
 
+def is_experts(module: object) -> bool:
+    """Whether it uses transformers' experts interface."""
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "config"))
+
+
+def is_known(experts: Any) -> bool:
+    return not _unknown(experts)
+
+
 def _is_normed(experts: Any) -> bool:
     return getattr(experts, "has_post_expert_norm", False)  # a flag from transformers 5.20 on
 
@@ -113,46 +128,71 @@ def _eager(experts: Any, unknown: list[str]) -> Callable[..., Tensor]:
     return next(forward.__wrapped__ for forward in forwards if hasattr(forward, "__wrapped__"))
 
 
-def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+@functools.cache
+def _warn_if_expanded(name_or_path: str) -> None:
+    """transformers may have dropped the quantization_config, so this reads the stored one."""
+    if not name_or_path:
+        return
+    try:
+        stored = PreTrainedConfig.get_config_dict(name_or_path, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return
+    parts = stored, stored.get("text_config") or {}
+    schemes = [part["quantization_config"] for part in parts if part.get("quantization_config")]
+    if schemes and schemes[0].get("quant_method") in METHODS:
+        warnings.warn(
+            f"transformers has expanded the quantised experts of {name_or_path} while loading. "
+            "grouped_gemm.integrations.transformers.from_pretrained keeps them packed.",
+            stacklevel=1,
+        )
+
+
+def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters) -> Tensor:
     name = "gate_up_proj" if experts.has_gate else "up_proj"
     up, down = getattr(experts, name), experts.down_proj
-    if experts.is_transposed:
-        up, down = up.mT, down.mT
+    if experts.is_transposed:  # a QuantizedWeight never is
+        up, down = (w.mT if isinstance(w, Tensor) else w for w in (up, down))
     up_bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     down_bias = experts.down_proj_bias if experts.has_bias else None
-    if isinstance(down, Tensor) and autocast_dtype(x) is None:  # as transformers' default does
-        x, up_bias, down_bias = cast(down.dtype, x, up_bias, down_bias)
-    return moe(
-        x,
-        ids,
-        weights if weights.dtype == x.dtype else weights.float(),
-        up,
-        down,
-        up_bias=up_bias,
-        down_bias=down_bias,
-        activation=_activation(experts),
+    dtype = autocast_dtype(x)
+    if dtype is None:  # as transformers' default does
+        dtype = down.dtype if isinstance(down, Tensor) else x.dtype
+        x, up_bias, down_bias = cast(dtype, x, up_bias, down_bias)
+    weights = weights if weights.dtype == x.dtype else weights.float()
+    factors = (*adapters.get(name, (None, None)), *adapters.get("down_proj", (None, None)))
+    layer = Layer._make(
+        (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None)
     )
+    return adapted_moe(layer, _activation(experts))
 
 
-def _normed_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _normed_moe(
+    experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters
+) -> Tensor:
     """The norm comes before the weighted sum, so each slot goes through as a token of its own."""
     slots, last = ids.reshape(-1, 1), experts.down_proj.shape[0] - 1
     ones = torch.ones_like(slots, dtype=torch.float32)
-    y = _moe(experts, x.repeat_interleave(ids.shape[1], 0), slots, ones)
+    y = _moe(experts, x.repeat_interleave(ids.shape[1], 0), slots, ones, adapters)
     y = experts._apply_post_expert_norm(y, slots[:, 0].clamp(0, last))
     weights = torch.where((ids >= 0) & (ids <= last), weights, 0)
     return (y.unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(1)
 
 
 def _forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
-    run: Callable[..., Tensor] = _moe
+    inputs = self, hidden_states, top_k_index, top_k_weights
+    if not torch.compiler.is_compiling() and "down_proj" in self._parameters:
+        _warn_if_expanded(self.config.name_or_path)
     if unknown := _unknown(self):
-        run = _eager(self, unknown)
-    elif _is_normed(self):
-        run = _normed_moe
-    return cast(hidden_states.dtype, run(self, hidden_states, top_k_index, top_k_weights))[0]
+        y = _eager(self, unknown)(*inputs)
+    else:
+        y = (_normed_moe if _is_normed(self) else _moe)(*inputs, adapters or {})
+    return cast(hidden_states.dtype, y)[0]
 
 
-ExpertsInterface.register("grouped_gemm", _forward)
+ExpertsInterface.register(NAME, _forward)

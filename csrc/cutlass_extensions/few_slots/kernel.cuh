@@ -1,0 +1,127 @@
+// moe's forward pass for a few slots, in two launches with no sort and no combine. Each slot reads
+// its expert's weights by itself, so it pays only while few slots share an expert.
+//
+// A block of the up product gives two strips for one slot. One of the down product gives one strip
+// for one token, summed over its slots. Its warps take the chunks of the depth in turn.
+#pragma once
+
+#include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/few_slots/stream.cuh"
+#include "routing/portable.cuh"
+
+namespace grouped_gemm::few_slots {
+
+inline constexpr int kMostWarps = 16;
+static_assert(GG_FEW_SLOTS_TOP_K <= 32, "a lane holds each of a token's slots");
+
+struct Params {
+  Weights weights;
+  Stack ids, routing_weights;  // contiguous [T, k]
+  Stack a, bias, out;          // up: tokens to a row for each slot. down: the reverse
+  Activation activation;
+  int blocks_each;  // for a row of `out`
+};
+
+template <class Element>
+__device__ float bias_of(const Params& params, int expert, int feature) {
+  if (!params.bias.data || feature >= params.weights.packed.features) return 0;
+  return static_cast<float>(*static_cast<const Element*>(params.bias.at(0, expert, feature)));
+}
+
+template <class Element, Format format, bool kUp>
+__global__ void __launch_bounds__(32 * kMostWarps)
+    few_slots_product(const __grid_constant__ Params params) {
+  using C = Chunk<Element, format>;
+  constexpr int kStrips = kUp ? 2 : 1;
+  __shared__ Exchange exchanges[format == Format::kPlain ? 1 : kMostWarps];
+  __shared__ float partial[kMostWarps][kStrip];
+  const QuantizedWeights& shape = params.weights.packed;
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, top_k = params.ids.columns;
+  const int row = blockIdx.x / params.blocks_each, block = blockIdx.x - row * params.blocks_each;
+
+  // The down product follows the up product, which has waited for the ids and the weights.
+  if (kUp) follow_earlier_kernels();
+  const int first_slot = kUp ? row : row * top_k, slots = kUp ? 1 : top_k;
+  const GroupSizes ids{params.ids.data, params.ids.dtype == DType::kInt64};
+  const int own_expert =
+      routing::key_of(lane() < slots ? ids[first_slot + lane()] : -1, shape.matrices);
+  const float own_weight =
+      lane() < slots ? routing::read_weight<float>(params.routing_weights, first_slot + lane()) : 0;
+
+  // A gate's strip comes first, and then its up's.
+  auto strip_of = [&](int which) {
+    if (!kUp || !params.activation.paired()) return kStrips * block + which;
+    return block + (which != (params.activation.gate == Gate::kUpFirst)) * params.blocks_each;
+  };
+  const int strip = strip_of(warp % kStrips), chunks = divide_up(shape.depth, C::kDepth);
+  const int step = warps / kStrips;
+
+  struct Place {
+    int slot, chunk, expert;  // the last is `matrices` for a dropped slot, and past the end
+  };
+  auto place_of = [&](int slot, int chunk) {
+    while (chunk >= chunks) chunk -= chunks, ++slot;
+    const int expert = __shfl_sync(~0u, own_expert, slot);
+    return Place{slot, chunk, slot < slots ? expert : shape.matrices};
+  };
+  auto load_weights = [&](C& chunk, const Place& at) {
+    if (at.expert < shape.matrices)
+      chunk.load_weights(params.weights, at.expert, strip, at.chunk * C::kDepth);
+  };
+  auto load_vector = [&](C& chunk, const Place& at) {
+    const int64_t line = kUp ? row / top_k : first_slot + at.slot;
+    const Element* vector = static_cast<const Element*>(params.a.data) + line * params.a.row_stride;
+    if (at.expert < shape.matrices) chunk.load_vector(vector, at.chunk * C::kDepth, shape.depth);
+  };
+
+  C buffers[2];
+  Place places[2] = {place_of(0, warp / kStrips)};
+  places[1] = place_of(places[0].slot, places[0].chunk + step);
+  load_weights(buffers[0], places[0]), load_weights(buffers[1], places[1]);
+  if (!kUp) follow_earlier_kernels();
+  load_vector(buffers[0], places[0]), load_vector(buffers[1], places[1]);
+
+  float totals[2] = {};
+  while (places[0].slot < slots) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (const int expert = places[i].expert; expert < shape.matrices) {
+        const float low = C::factor(params.weights, expert, strip, 0),
+                    high = C::factor(params.weights, expert, strip, 1);
+        float sums[4] = {};
+        buffers[i].multiply(params.weights, exchanges[format == Format::kPlain ? 0 : warp], sums);
+        totals[0] += low * sums[0], totals[1] += high * sums[2];
+      }
+      places[i] = place_of(places[1 - i].slot, places[1 - i].chunk + step);
+      load_weights(buffers[i], places[i]), load_vector(buffers[i], places[i]);
+    }
+  }
+  if (lane() % 4 == 0)
+    partial[warp][lane() / 4] = totals[0], partial[warp][lane() / 4 + 8] = totals[1];
+  __syncthreads();
+  if (warp > 0) return;
+
+  const int which = kUp ? lane() / kStrip : 0, feature = strip_of(which) * kStrip + lane() % kStrip;
+  float sum = 0;
+  for (int other = which; other < warps; other += kStrips) sum += partial[other][lane() % kStrip];
+  Element* out = static_cast<Element*>(params.out.at(0, row, 0));
+  for (int slot = 0; slot < (params.bias.data ? slots : 0); ++slot) {
+    const int expert = __shfl_sync(~0u, own_expert, slot);
+    const float weight = kUp ? 1 : __shfl_sync(~0u, own_weight, slot);
+    if (expert < shape.matrices) sum += weight * bias_of<Element>(params, expert, feature);
+  }
+  if (!kUp) {
+    if (lane() < kStrip && feature < shape.features) out[feature] = Element(sum);
+    return;
+  }
+  // The lane with the gate writes the result, and this far from it is the lane with its up.
+  const Activation& activation = params.activation;
+  const int apart = activation.paired() ? kStrip : activation.gate == Gate::kInterleaved;
+  const int column = activation.paired() ? block * kStrip + lane() : feature >> apart;
+  float x[1] = {sum}, up[1] = {__shfl_xor_sync(~0u, sum, apart)}, y[1], unused[2][1];
+  activation.apply(x, up, y, unused[0], unused[1]);
+  y[0] *= __shfl_sync(~0u, own_weight, 0);
+  if (feature < shape.features && !(lane() & apart)) out[column] = Element(y[0]);
+}
+
+}  // namespace grouped_gemm::few_slots

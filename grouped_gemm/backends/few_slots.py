@@ -1,0 +1,46 @@
+"""The whole of moe's forward pass in two launches, for a few slots and no gradient."""
+
+from typing import Any
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
+from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Quantized, Value, parts
+
+TUNE = {
+    "up": {"least_warps": 4, "warps_per_sm": 12},
+    "down": {"least_warps": 4, "warps_per_sm": 12},
+}
+
+
+def refusal(builder: Builder, layer: Any, activation: Activation) -> str | None:
+    x, up, down = layer[:3]
+    if any(map(builder.is_empty, (layer.ids, up, down))):
+        return "there is nothing to multiply"
+    if layer.ids.shape[1] > FEW_SLOTS_TOP_K:
+        return f"they take at most {FEW_SLOTS_TOP_K} slots of a token"
+    paired = activation.gated and activation.order != "interleaved"
+    if x.padding or down.shape[2] % (STRIP if paired else 8):
+        return f"they need H and I in multiples of 8, and a gate's halves in multiples of {STRIP}"
+    for weight in (up, down):
+        if weight.packing.has_order if isinstance(weight, Quantized) else not weight.is_aligned():
+            return "a weight's columns do not lie in order, on 16 bytes"
+    return None
+
+
+def lower(builder: Builder, layer: Any, activation: Activation) -> Value:
+    x = alignment.aligned(builder, layer.x)
+    routing = {"ids": builder.contiguous(layer.ids), "weights": builder.contiguous(layer.weights)}
+    hidden = builder.empty((ROWS, layer.down.shape[2]), x.dtype)
+    out = builder.empty((TOKENS, x.shape[1]), x.dtype)
+    up, down = (
+        routing | (arguments.of_weight(w) if isinstance(w, Quantized) else {"b": w})
+        for w in (layer.up, layer.down)
+    )
+    builder.launch(
+        "few_slots.up", **up, **parts(activation), a=x, bias=layer.up_bias, out=hidden, **TUNE["up"]
+    )
+    builder.launch(
+        "few_slots.down", **down, a=hidden, bias=layer.down_bias, out=out, **TUNE["down"]
+    )
+    return out

@@ -1,0 +1,187 @@
+"""from_pretrained and save_pretrained, with experts that stay quantised."""
+
+import copy
+import importlib
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from grouped_gemm import QuantizedWeight, nn
+from support import BF16, assert_same, each_device
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+models = importlib.import_module("tiny_models")
+integration = importlib.import_module("grouped_gemm.integrations.transformers")
+from_pretrained = integration.from_pretrained
+
+METHODS = ["gptq", "awq", "auto-round", "pack-quantized", "mxfp4-pack-quantized"]
+METHODS += ["nvfp4-pack-quantized", "modelopt"]
+CHECKPOINTS = [
+    *(("qwen2_moe", method) for method in METHODS),
+    ("mixtral", "gptq"),
+    ("gpt_oss", "mxfp4"),
+]
+TOKENS = torch.arange(40).view(2, 20)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device)).logits
+
+
+def packed(model):
+    return {name for name, x in model.named_modules() if isinstance(x, QuantizedWeight)}
+
+
+@pytest.mark.parametrize(("family", "method"), CHECKPOINTS)
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_checkpoint_stays_packed_and_is_saved_so(tmp_path, family, method, shards):
+    plain = models.write(tmp_path, family, method, shards)
+    model, info = from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert type(model) is type(plain)
+    assert len(packed(model)) == {"qwen2_moe": 18, "mixtral": 12, "gpt_oss": 4}[family]
+    assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+    torch.testing.assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)
+
+    model.save_pretrained(tmp_path / "saved", max_shard_size="1GB" if shards == 1 else "20KB")
+    usual = transformers.AutoModelForCausalLM.from_pretrained
+    for again in (from_pretrained(tmp_path / "saved"), usual(tmp_path / "saved")):
+        assert packed(again) == packed(model)
+        assert_same(logits(again), logits(model))
+
+
+@each_device
+@pytest.mark.parametrize(("family", "method"), [CHECKPOINTS[0], *CHECKPOINTS[-3::2]])
+def test_dtype_device_map_and_generate(tmp_path, device, family, method):
+    plain = models.write(tmp_path, family, method)
+    model = from_pretrained(tmp_path, dtype=BF16, device_map="auto" if device == "cuda" else "cpu")
+    assert {x.device.type for x in (*model.parameters(), *model.buffers())} == {device}
+    errors = (logits(model).cpu() - logits(plain)).norm(dim=-1) / logits(plain).norm(dim=-1)
+    assert errors.median() < 0.05  # a rounding may change a token's experts
+    options = {"min_new_tokens": 3, "max_new_tokens": 3}
+    assert model.generate(TOKENS[:1].to(device), **options).shape == (1, 23)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral", "gpt_oss", "granitemoe"])
+@pytest.mark.parametrize(("format", "group_size"), [("int4", 32), ("nvfp4", None)])
+def test_quantising_while_loading_or_afterwards(tmp_path, family, format, group_size):
+    models.make(family).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, quantize=format, group_size=group_size)
+    later = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    twin = copy.deepcopy(later)
+    assert packed(nn.quantize_module(later, format, group_size)) == packed(model) != set()
+    assert_same(logits(later), logits(model))
+    for name, owner, key in integration.experts_weights(twin):
+        weight = model.get_submodule(name).dequantize()
+        getattr(owner, key).data = weight.mT.contiguous() if owner.is_transposed else weight
+    torch.testing.assert_close(logits(model), logits(twin), rtol=1e-4, atol=1e-4)
+    for name, each in {"first": model, "second": later}.items():
+        each.save_pretrained(tmp_path / name)
+        assert_same(logits(from_pretrained(tmp_path / name)), logits(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_the_plain_experts_never_all_exist(tmp_path, format, monkeypatch):
+    monkeypatch.setitem(models.SIZES, "num_hidden_layers", 12)
+    monkeypatch.setitem(
+        models.FAMILIES, "gpt_oss", {"num_local_experts": 16, "intermediate_size": 2048}
+    )
+    if format:
+        models.make("gpt_oss").save_pretrained(tmp_path)
+    else:
+        models.write(tmp_path, "gpt_oss", "mxfp4")
+    monkeypatch.setattr("grouped_gemm.quant.formats._packed._SLICE_VALUES", 2**18)
+    before, layer = torch.cuda.memory_allocated(), 16 * 3 * 2048 * 64 * 2
+    torch.cuda.reset_peak_memory_stats()
+    model = from_pretrained(tmp_path, quantize=format, dtype=BF16, device_map="cuda")
+    size = sum(x.nbytes for x in model.state_dict().values())
+    assert size < 12 * layer / 3
+    assert torch.cuda.max_memory_allocated() - before < size + 1.5 * layer
+
+
+@pytest.mark.parametrize("saved_by_us", [False, True])
+def test_another_head_and_a_configs_option(tmp_path, saved_by_us):
+    plain = models.write(tmp_path, "mixtral", "awq")
+    if saved_by_us:
+        from_pretrained(tmp_path).save_pretrained(tmp_path := tmp_path / "saved")
+    body = from_pretrained(tmp_path, auto_class=transformers.AutoModel, attn_implementation="eager")
+    torch.testing.assert_close(body(TOKENS)[0], plain.model(TOKENS)[0], rtol=1e-4, atol=1e-4)
+    head = transformers.AutoModelForSequenceClassification
+    assert from_pretrained(tmp_path, auto_class=head, num_labels=5)(TOKENS[:1]).logits.shape == (
+        1,
+        5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("gone", "message"),
+    [
+        ("1.mlp.experts.2.up_proj.scales", r"1\.mlp\.experts\.2\.up_proj\.scales is not among"),
+        (
+            "1.mlp.experts.3.up_proj.",
+            r"1\.mlp\.experts\.gate_up_proj lacks a quantised .*experts\.3\.up_proj",
+        ),
+        ("1.mlp.experts.", r"lacks model\.layers\.1\.mlp\.experts\.down_proj"),
+        ("0.self_attn.q_proj.q", r"lacks model\.layers\.0\.self_attn\.q_proj\.weight"),
+        ("lm_head", r"lacks lm_head\.weight"),
+    ],
+)
+def test_a_missing_tensor_is_named(tmp_path, gone, message):
+    models.write(tmp_path, "qwen2_moe", "gptq")
+    tensors = load_file(tmp_path / "model.safetensors")
+    models.store(tmp_path, {key: x for key, x in tensors.items() if gone not in key})
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_truncated_file_is_named(tmp_path, quantised):
+    models.write(tmp_path, "mixtral", "gptq") if quantised else models.make(
+        "mixtral"
+    ).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "quant_method is 'aqlm'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "bits is 3"),
+        ({"quantization_config": {"quant_method": "grouped_gemm", "version": 9}}, {}, "version 9"),
+        (
+            {"intermediate_size": 64},
+            {},
+            r"has shape \[4, 64, 32\]; expected \[4, 64, 64\]|expected \[4, 128, 64\]",
+        ),
+        ({"num_local_experts": 3}, {}, "over 3 experts"),
+        ({}, {"quantize": "int4"}, "is quantised"),
+        ({}, {"quantize": "int3"}, "format is 'int3'"),
+        ({}, {"group_size": 32}, "quantize is None"),
+        ({}, {"experts_implementation": "eager"}, "this function sets it"),
+        ({}, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "device_map offloads"),
+    ],
+)
+def test_refusals(tmp_path, config, options, message):
+    models.write(tmp_path, "mixtral", "gptq")
+    models.change_config(tmp_path, **config)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path, **options)
+
+
+def test_the_usual_call_warns_once_that_it_expanded_the_experts(tmp_path):
+    models.write(tmp_path, "gpt_oss", "mxfp4")
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "dtype": BF16}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="grouped_gemm", **options
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        logits(model), logits(model), logits(from_pretrained(tmp_path))
+    assert ["integrations.transformers.from_pretrained" in str(x.message) for x in caught] == [True]
