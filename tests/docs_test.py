@@ -41,6 +41,13 @@ def checkpoint():
 def test_example_runs(code, tmp_path):
     """Some examples take the reader's own model or checkpoint as given."""
     names = saved_model(tmp_path) if "from_pretrained" in code else {}
+    if "peft" in code:
+        pytest.importorskip("peft")
+    if named := re.search(r'name = "(.+)"', code):
+        try:
+            pytest.importorskip("huggingface_hub").hf_hub_download(named[1], "config.json")
+        except OSError as error:
+            pytest.skip(f"the Hub cannot be reached: {error}")
     names |= checkpoint() if "from_checkpoint" in code else {}
     exec(code, names)
     assert names["y"].isfinite().all()

@@ -66,7 +66,7 @@ class ParamWrapper(lora.ParamWrapper):
 
 
 @contextmanager
-def _adapting(model: nn.Module) -> Iterator[None]:
+def _adapting(model: Any) -> Iterator[None]:
     """peft finds only parameters, so for now one stands in for each quantised weight."""
     experts: list[Any] = [x for x in model.modules() if is_experts(x) and is_known(x)]
     hidden = [

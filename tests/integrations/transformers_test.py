@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from grouped_gemm import Activation
+from grouped_gemm import Activation, nn
 from support import BF16, FP32, ROOT, assert_same, each_device, python
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
@@ -77,6 +77,21 @@ def test_every_family_matches_eager(family, name):
     experts = make_experts(family, name)
     assert_like_eager(experts)
     assert integration._unknown(experts) == []
+
+
+@pytest.mark.parametrize(("family", "name"), FAMILIES)
+def test_every_family_is_quantised(family, name):
+    experts = make_experts(family, name)
+    state = {key: value.clone() for key, value in experts.state_dict().items()}
+    inputs = torch.randn(20, 16), torch.rand(20, 4).topk(2).indices, torch.rand(20, 2)
+    nn.quantize_module(experts, "mxfp4")
+    for key in state.keys() & experts._modules.keys():
+        weight = getattr(experts, key).dequantize()
+        state[key] = weight.mT if experts.is_transposed else weight
+    plain = make_experts(family, name)
+    plain.load_state_dict(state)
+    assert not any(key.endswith("_proj") for key in experts._parameters)
+    torch.testing.assert_close(experts(*inputs), plain(*inputs), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize(

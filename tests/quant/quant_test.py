@@ -74,7 +74,7 @@ def test_rounding_is_to_the_nearest_level(
                 assert ((ours - group).abs() <= 0.505 * step + 1e-7).all()
 
 
-@pytest.mark.parametrize(("group_size", "share"), [(32, 0.92), (128, 0.93)])
+@pytest.mark.parametrize(("group_size", "share"), [(32, 0.92), (128, 0.95)])
 def test_int4s_scales_beat_those_that_span_the_largest_weight(group_size, share):
     weight = torch.randn(64, 1024)
     groups = weight.view(-1, group_size)

@@ -187,7 +187,7 @@ def _forward(
 ) -> Tensor:
     inputs = self, hidden_states, top_k_index, top_k_weights
     if not torch.compiler.is_compiling() and "down_proj" in self._parameters:
-        _warn_if_expanded(self.config.name_or_path)
+        _warn_if_expanded(getattr(self.config, "name_or_path", ""))
     if unknown := _unknown(self):
         y = _eager(self, unknown)(*inputs)
     else:

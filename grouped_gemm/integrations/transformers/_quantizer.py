@@ -41,7 +41,7 @@ class Config(QuantizationConfigMixin):
             )
         self.quant_method, self.version, self.weights = NAME, version, list(weights)
         self.source = loading.get("source")  # another package's quantization_config
-        self.quantize = loading.get("quantize")  # quant.quantize's arguments
+        self.quantize: Any = loading.get("quantize")  # quant.quantize's arguments
         self.key_mapping = loading.get("key_mapping")
 
     @classmethod
@@ -187,7 +187,7 @@ def mark_quantized(model: Any) -> None:
         model.is_quantized, model.quantization_method = True, NAME
 
 
-def _use_our_experts(model: nn.Module) -> None:
+def _use_our_experts(model: Any) -> None:
     for module in (model, *filter(is_experts, model.modules())):
         if hasattr(module, "config"):
             module.config._experts_implementation = NAME

@@ -15,7 +15,7 @@ from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.constants import STRIP
 
 # How many steps from zero int4 tries to put a group's largest weight. Past 8 that clips it.
-_STEPS_TO_PEAK = (7.5, 7, 7.75, 8, 8.25, 8.5, 9)
+_STEPS_TO_PEAK = (8, 7.5, 7.75, 8.25, 8.5)
 
 
 class Integer(Format):
@@ -51,9 +51,10 @@ class Integer(Format):
         return Levels(values.clamp_(self._lowest, self._highest), scales[..., 0], zeros[..., 0])
 
     def _error(self, groups: Tensor, scales: Tensor) -> Tensor:
+        """In the fourth power: the least squares clip large weights, which costs a model more."""
         exact = groups / scales
         missed = exact.round().clamp_(self._lowest, self._highest).sub_(exact)
-        return torch.linalg.vector_norm(missed, dim=-1, keepdim=True) * scales.abs()
+        return missed.square_().square_().sum(-1, keepdim=True).sqrt_().sqrt_() * scales.abs()
 
     def accept(self, given: Levels) -> Levels:
         """uint8 counts from 0."""
