@@ -7,11 +7,6 @@ from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
 from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Quantized, Value, parts
 
-TUNE = {
-    "up": {"least_warps": 4, "warps_per_sm": 12},
-    "down": {"least_warps": 4, "warps_per_sm": 12},
-}
-
 
 def refusal(builder: Builder, layer: Any, activation: Activation) -> str | None:
     x, up, down = layer[:3]
@@ -37,10 +32,6 @@ def lower(builder: Builder, layer: Any, activation: Activation) -> Value:
         routing | (arguments.of_weight(w) if isinstance(w, Quantized) else {"b": w})
         for w in (layer.up, layer.down)
     )
-    builder.launch(
-        "few_slots.up", **up, **parts(activation), a=x, bias=layer.up_bias, out=hidden, **TUNE["up"]
-    )
-    builder.launch(
-        "few_slots.down", **down, a=hidden, bias=layer.down_bias, out=out, **TUNE["down"]
-    )
+    builder.launch("few_slots.up", **up, **parts(activation), a=x, bias=layer.up_bias, out=hidden)
+    builder.launch("few_slots.down", **down, a=hidden, bias=layer.down_bias, out=out)
     return out

@@ -118,3 +118,9 @@ def test_deterministic_mode_keeps_a_tokens_bits_in_any_batch(target, format):
     if format:
         dense = partial(linear, weight=quantize(x[:512], format), backend=target.backend)
         assert_same(dense(x[:1]), dense(x)[:1])
+
+
+@pytest.mark.parametrize("size", [2.0**-30, 30, 2.0**30])
+def test_mxfp4_scales_of_any_size(size, few, steps):
+    x, ids, w, up, down = layer(BF16, None, 3, 2)[:5]
+    check([x / size, ids, w, quantize(up * size, "mxfp4"), quantize(down, "mxfp4")], steps)

@@ -11,7 +11,7 @@
 
 namespace grouped_gemm::few_slots {
 
-inline constexpr int kMostWarps = 16;
+inline constexpr int kMostWarps = 32;  // of a block, and of an SM
 static_assert(GG_FEW_SLOTS_TOP_K <= 32, "a lane holds each of a token's slots");
 
 struct Params {
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     few_slots_product(const __grid_constant__ Params params) {
   using C = Chunk<Element, format>;
   constexpr int kStrips = kUp ? 2 : 1;
-  __shared__ Exchange exchanges[format == Format::kPlain ? 1 : kMostWarps];
+  extern __shared__ Exchange exchanges[];  // one for each warp, if the weights are packed
   __shared__ float partial[kMostWarps][kStrip];
   const QuantizedWeights& shape = params.weights.packed;
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, top_k = params.ids.columns;
@@ -54,47 +54,31 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     return block + (which != (params.activation.gate == Gate::kUpFirst)) * params.blocks_each;
   };
   const int strip = strip_of(warp % kStrips), chunks = divide_up(shape.depth, C::kDepth);
-  const int step = warps / kStrips;
 
-  struct Place {
-    int slot, chunk, expert;  // the last is `matrices` for a dropped slot, and past the end
+  // Many warps with one chunk each in flight measured faster than half as many with two.
+  C chunk;
+  int slot = 0, index = warp / kStrips, expert;  // which is `matrices` if there is nothing to do
+  auto load_weights = [&] {
+    while (index >= chunks) index -= chunks, ++slot;
+    expert = __shfl_sync(~0u, own_expert, slot);
+    if (slot >= slots) expert = shape.matrices;
+    if (expert < shape.matrices)
+      chunk.load_weights(params.weights, expert, strip, index * C::kDepth);
   };
-  auto place_of = [&](int slot, int chunk) {
-    while (chunk >= chunks) chunk -= chunks, ++slot;
-    const int expert = __shfl_sync(~0u, own_expert, slot);
-    return Place{slot, chunk, slot < slots ? expert : shape.matrices};
-  };
-  auto load_weights = [&](C& chunk, const Place& at) {
-    if (at.expert < shape.matrices)
-      chunk.load_weights(params.weights, at.expert, strip, at.chunk * C::kDepth);
-  };
-  auto load_vector = [&](C& chunk, const Place& at) {
-    const int64_t line = kUp ? row / top_k : first_slot + at.slot;
-    const Element* vector = static_cast<const Element*>(params.a.data) + line * params.a.row_stride;
-    if (at.expert < shape.matrices) chunk.load_vector(vector, at.chunk * C::kDepth, shape.depth);
-  };
-
-  C buffers[2];
-  Place places[2] = {place_of(0, warp / kStrips)};
-  places[1] = place_of(places[0].slot, places[0].chunk + step);
-  load_weights(buffers[0], places[0]), load_weights(buffers[1], places[1]);
+  load_weights();
   if (!kUp) follow_earlier_kernels();
-  load_vector(buffers[0], places[0]), load_vector(buffers[1], places[1]);
 
   float totals[2] = {};
-  while (places[0].slot < slots) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (const int expert = places[i].expert; expert < shape.matrices) {
-        const float low = C::factor(params.weights, expert, strip, 0),
-                    high = C::factor(params.weights, expert, strip, 1);
-        float sums[4] = {};
-        buffers[i].multiply(params.weights, exchanges[format == Format::kPlain ? 0 : warp], sums);
-        totals[0] += low * sums[0], totals[1] += high * sums[2];
-      }
-      places[i] = place_of(places[1 - i].slot, places[1 - i].chunk + step);
-      load_weights(buffers[i], places[i]), load_vector(buffers[i], places[i]);
-    }
+  for (; slot < slots; index += warps / kStrips, load_weights()) {
+    if (expert == shape.matrices) continue;
+    const int64_t line = kUp ? row / top_k : first_slot + slot;
+    chunk.load_vector(static_cast<const Element*>(params.a.data) + line * params.a.row_stride,
+                      index * C::kDepth, shape.depth);
+    const float low = C::factor(params.weights, expert, strip, 0),
+                high = C::factor(params.weights, expert, strip, 1);
+    float sums[4] = {};
+    chunk.multiply(params.weights, exchanges[warp], sums);
+    totals[0] += low * sums[0], totals[1] += high * sums[2];
   }
   if (lane() % 4 == 0)
     partial[warp][lane() / 4] = totals[0], partial[warp][lane() / 4 + 8] = totals[1];
@@ -105,8 +89,8 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   float sum = 0;
   for (int other = which; other < warps; other += kStrips) sum += partial[other][lane() % kStrip];
   Element* out = static_cast<Element*>(params.out.at(0, row, 0));
-  for (int slot = 0; slot < (params.bias.data ? slots : 0); ++slot) {
-    const int expert = __shfl_sync(~0u, own_expert, slot);
+  for (slot = 0; slot < (params.bias.data ? slots : 0); ++slot) {
+    expert = __shfl_sync(~0u, own_expert, slot);
     const float weight = kUp ? 1 : __shfl_sync(~0u, own_weight, slot);
     if (expert < shape.matrices) sum += weight * bias_of<Element>(params, expert, feature);
   }

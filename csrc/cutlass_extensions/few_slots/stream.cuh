@@ -78,6 +78,11 @@ class Chunk {
     shared.vector[lane()] = vector_, shared.scales[lane()] = scales_;
     if (!Unpack::kFixedGroup && from.packed.zeros) shared.zeros[lane()] = zeros_;
     __syncwarp();
+    if constexpr (Unpack::kHasLean) {
+      if (__all_sync(~0u, Unpack::is_lean(scales_))) {
+        return multiply<Unpack::kSmallestGroup, true>(shared, false, sums);
+      }
+    }
     if (Unpack::kFixedGroup || 1 << from.packed.group_shift < 128) {
       multiply<Unpack::kSmallestGroup>(shared, from.packed.zeros, sums);
     } else if constexpr (!Unpack::kFixedGroup) {
@@ -90,7 +95,7 @@ class Chunk {
   }
 
  private:
-  template <int GroupDepth>
+  template <int GroupDepth, bool Lean = false>
   __device__ __forceinline__ void multiply(const Exchange& shared, bool has_zeros,
                                            float (&sums)[4]) const {
     Unpack unpacker;
@@ -100,8 +105,9 @@ class Chunk {
     for (int k = 0; k < kDepth; k += kSliceDepth) {
       const int run = k / Unpack::kSmallestGroup, half = k / kSliceDepth % 2;
       if (k % GroupDepth == 0) {
-        unpacker.set_group(reinterpret_cast<const char*>(shared.scales) + run * Unpack::kGroupBytes,
-                           reinterpret_cast<const int8_t*>(shared.zeros) + run * kStrip, has_zeros);
+        unpacker.template set_group<Lean>(
+            reinterpret_cast<const char*>(shared.scales) + run * Unpack::kGroupBytes,
+            reinterpret_cast<const int8_t*>(shared.zeros) + run * kStrip, has_zeros);
       }
       if (half == 0) {
         cute::SM75_U32x4_LDSM_N::copy(
@@ -109,7 +115,8 @@ class Chunk {
             b[2], b[3]);
       }
       uint32_t a[4];
-      unpacker.slice(pieces_[k / Unpack::kPieceDepth], k % Unpack::kPieceDepth / kSliceDepth, a);
+      unpacker.template slice<Lean>(pieces_[k / Unpack::kPieceDepth],
+                                    k % Unpack::kPieceDepth / kSliceDepth, a);
       multiply_add<Element>(half ? odd : sums, a, b[2 * half], b[2 * half + 1]);
     }
     sums[0] += odd[0], sums[2] += odd[2];

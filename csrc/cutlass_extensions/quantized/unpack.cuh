@@ -22,15 +22,15 @@ struct Unpacker : std::conditional_t<format == Format::kMxfp4 || format == Forma
   static constexpr int kHeadBytes = layout_of(format).head_bytes;
 
   // a[i] holds feature lane / 4 + 8 * (i % 2), at the depths 2 * (lane % 4) + 8 * (i / 2) and 1
-  // more. Symmetric promises that there are no zero points.
-  template <bool Symmetric = false>
+  // more. Lean promises that there are no zero points, or that is_lean holds for the scales.
+  template <bool Lean = false>
   __device__ __forceinline__ void slice(const uint4& piece, int index, uint32_t (&a)[4]) const {
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
     constexpr int kWordSlices = kPieceSlices / 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto pair = this->template weights<Symmetric>(words[index / kWordSlices * 2 + i % 2],
-                                                          index % kWordSlices * 2 + i / 2, i % 2);
+      const auto pair = this->template weights<Lean>(words[index / kWordSlices * 2 + i % 2],
+                                                     index % kWordSlices * 2 + i / 2, i % 2);
       a[i] = reinterpret_cast<const uint32_t&>(pair);
     }
   }

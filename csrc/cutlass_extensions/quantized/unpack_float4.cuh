@@ -15,6 +15,13 @@ class Float4Unpacker : Pairs<Element> {
   using Pairs<Element>::kHalf, Pairs<Element>::as_pair, Pairs<Element>::twice;
 
  public:
+  // In bf16, powers of two up to 1 leave room for the factor that the values need.
+  static constexpr bool kHasLean = PowersOfTwo && !kHalf;
+  __device__ static bool is_lean(const uint4& scales) {
+    return ((scales.x | scales.y | scales.z | scales.w) & 0x80808080) == 0;
+  }
+
+  template <bool Lean = false>
   __device__ __forceinline__ void set_group(const char* scales, const int8_t*, bool) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -24,13 +31,13 @@ class Float4Unpacker : Pairs<Element> {
       } else if constexpr (kHalf) {
         scale_[i] = twice(__uint_as_float(byte << 23));
       } else {
-        scale_[i] = as_pair(byte * (kBothHalves << kMantissa));
+        scale_[i] = as_pair((byte + Lean * (kBias - 1)) * (kBothHalves << kMantissa));
       }
     }
   }
 
   // Of the value at that place in each half of the word.
-  template <bool>
+  template <bool Lean>
   __device__ __forceinline__ Pair weights(uint32_t word, int place, int feature) const {
     constexpr uint32_t kSign = kBothHalves << 15, kRest = 7 * kBothHalves << (kMantissa - 1);
     const int low = place % 2 * 4;
@@ -39,6 +46,7 @@ class Float4Unpacker : Pairs<Element> {
     // In bf16 the two copies do not overlap, so one multiplication makes both.
     const uint32_t bits = kHalf ? (values * for_sign & kSign) | (values * for_rest & kRest)
                                 : values * (for_sign + for_rest) & (kSign | kRest);
+    if constexpr (Lean && kHasLean) return __hmul2_rn(as_pair(bits), scale_[feature]);
     return __hmul2_rn(__hmul2_rn(as_pair(bits), power(kBias - 1)), scale_[feature]);
   }
 

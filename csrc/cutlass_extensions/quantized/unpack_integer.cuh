@@ -19,6 +19,9 @@ class IntegerUnpacker : Pairs<Element> {
   // That takes a subtraction of its own, so symmetric weights gain by skipping the zero point's.
   static constexpr bool kSplit = std::is_same_v<Element, cutlass::bfloat16_t> && Bits == 8;
 
+  static constexpr bool kHasLean = false;
+
+  template <bool = false>
   __device__ __forceinline__ void set_group(const char* scales, const int8_t* zeros,
                                             bool has_zeros) {
 #pragma unroll

@@ -13,13 +13,19 @@ Weights any_weights(const Step& step) {
   return {shape, b.stride * size_of(b.dtype), b.row_stride * size_of(b.dtype)};
 }
 
+struct Kernel {
+  const void* function;
+  int chunk_depth;
+};
+
 template <class Element, bool kUp>
-const void* kernel_for(Format format) {
-  auto address = [](auto f) {
-    return reinterpret_cast<const void*>(few_slots_product<Element, f(), kUp>);
+Kernel kernel_for(Format format) {
+  auto describe = [](auto f) {
+    return Kernel{reinterpret_cast<const void*>(few_slots_product<Element, f(), kUp>),
+                  Chunk<Element, f()>::kDepth};
   };
-  if (format == Format::kPlain) return address(std::integral_constant<Format, Format::kPlain>{});
-  return with_format(format, address);
+  if (format == Format::kPlain) return describe(std::integral_constant<Format, Format::kPlain>{});
+  return with_format(format, describe);
 }
 
 template <bool kUp>
@@ -34,14 +40,20 @@ void product(const Step& step) {
   const Format format = params.weights.packed.format;
   params.blocks_each = divide_up(params.weights.packed.features, kUp ? 2 * kStrip : kStrip);
   const unsigned blocks = params.out.rows * params.blocks_each;
-  // The fewest warps with which the blocks fill the GPU.
-  unsigned warps = step.number("least_warps");
-  while (warps < kMostWarps && blocks * warps < step.number("warps_per_sm") * step.sms) warps *= 2;
-  const void* kernel = params.a.dtype == DType::kBFloat16
-                           ? kernel_for<cutlass::bfloat16_t, kUp>(format)
-                           : kernel_for<cutlass::half_t, kUp>(format);
+  const Kernel kernel = params.a.dtype == DType::kBFloat16
+                            ? kernel_for<cutlass::bfloat16_t, kUp>(format)
+                            : kernel_for<cutlass::half_t, kUp>(format);
+  // As many warps as let all blocks run at once, and no more than that many rounds of chunks need.
+  constexpr int kStrips = kUp ? 2 : 1;
+  const int least = format == Format::kPlain ? 16 : 8;  // so that a block reads long runs of a row
+  const int room = kMostWarps / divide_up(blocks, step.sms);
+  const int most = std::clamp<int>(room, least, kMostWarps) / kStrips;
+  const int chunks =
+      divide_up(params.weights.packed.depth, kernel.chunk_depth) * (kUp ? 1 : params.ids.columns);
+  const int warps = kStrips * divide_up(chunks, divide_up(chunks, most));
   void* arguments[] = {&params};
-  launch_overlapping(kernel, blocks, 32 * warps, 0, arguments, step);
+  launch_overlapping(kernel.function, blocks, 32 * warps,
+                     format == Format::kPlain ? 0 : warps * sizeof(Exchange), arguments, step);
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ bool can_wait(const void* function, int device) {
     check(cudaFuncGetAttributes(&attributes, function), "the kernel's attributes");
     version = attributes.ptxVersion;
   }
-  return version >= 90 && !getenv("GG_NO_PDL");
+  return version >= 90;
 }
 
 }  // namespace
