@@ -20,6 +20,8 @@ from grouped_gemm.steps import Quantized, Routing
 class Composed:
     """It has those of the Chooser's methods that the forward pass calls."""
 
+    weighs_early = False  # which would take passes of its own
+
     def __init__(self, backend: str | None, sorted: Sequence[Tensor] | None = None) -> None:
         """`sorted` is the result of the sort, if that is known."""
         self.backend, self.sorted = backend, sorted
@@ -67,10 +69,8 @@ class Composed:
         adapter: tuple[Tensor, Tensor] | None,
     ) -> tuple[Tensor, None]:
         """What the activation makes of the unused rows, the next product ignores."""
-        hidden = activation(self.product(a, b, sizes, bias, None, routing, adapter))
-        if row_weights is None:
-            return hidden.to(a.dtype), None
-        return self.weigh(hidden, row_weights, sizes, a.dtype), None
+        assert row_weights is None
+        return activation(self.product(a, b, sizes, bias, None, routing, adapter)).to(a.dtype), None
 
     def weigh(self, x: Tensor, weights: Tensor, sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
         column = weights.unsqueeze(-1)

@@ -46,6 +46,7 @@ def graphed(calls: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
     """Replays each call from a CUDA graph of its own."""
     calls[0]()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # earlier graphs' pools cannot be freed while capturing
     graphs, outputs, pool = [], [], torch.cuda.graph_pool_handle()
     with torch.cuda.stream(torch.cuda.Stream()):
         for call in calls:

@@ -45,6 +45,8 @@ def choose(spec: Spec, rows: int, machine: Machine) -> Plan:
 class Chooser:
     """A schedule calls one of its public methods for each step."""
 
+    weighs_early = True  # which costs the activation's step nothing
+
     def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
         self.spec, self.machine = spec, machine
         self.builder = Builder(len(spec.operands), rows, spec.tf32, spec.deterministic)

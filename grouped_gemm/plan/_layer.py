@@ -63,7 +63,8 @@ def forward(steps: Any, layer: Layer, activation: Any) -> tuple[Any, Kept]:
 
     # A weight applies before the expert's output is rounded, which in fp16 could overflow. It
     # commutes with the down product, but not with its bias.
-    early, late = (weights, None) if layer.down_bias is None else (None, weights)
+    is_early = steps.weighs_early and layer.down_bias is None
+    early, late = (weights, None) if is_early else (None, weights)
     wide = late is not None and x.dtype == torch.float16
     thin = adapter = None
     if layer.up_a is not None:

@@ -53,12 +53,12 @@ def against_step_kernels(machine: Machine, forced: str | None) -> str | None:
 
 
 def against_gathering(builder: Builder, product: Product, backend: str) -> str | None:
-    """A pass costs the same for any weight, and hopper's gathering load a share of the product.
+    """A pass costs the same for any weight, and a gathering load a share of the product.
 
-    That share is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
+    On hopper that is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
     gathered operand would have been multicast. It is nothing while the weights' bytes set the pace.
     """
-    if backend != "hopper":
+    if backend != "hopper" and isinstance(product.b, Quantized):  # the warp-level kernel
         return None
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):

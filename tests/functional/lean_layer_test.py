@@ -31,6 +31,11 @@ NAMED = [entry for entry in ACTIVATIONS if isinstance(entry[0], str | Activation
 each_gathering = pytest.mark.parametrize("in_load", [False, True])
 
 
+def requested():
+    """The allocator may hand out larger blocks."""
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+
 def transposed(weight):
     return weight.mT.contiguous().mT
 
@@ -191,13 +196,13 @@ def test_keeps_only_the_pre_activation_and_the_routing(target, format):
     assert 1 <= kept / (512 * 4 * 512 * 2) <= 1.05
 
     if target.device == "cuda":
-        before = torch.cuda.memory_allocated()
+        before = requested()
         out = routed(target, ids)(*given)
-        assert torch.cuda.memory_allocated() - before - out.nbytes <= kept + 2048
-        before = torch.cuda.memory_allocated()
+        assert requested() - before - out.nbytes <= kept + 2048
+        before = requested()
         with torch.no_grad():
             bare = routed(target, ids)(*given)
-        assert torch.cuda.memory_allocated() - before == bare.nbytes
+        assert requested() - before == bare.nbytes
 
 
 @each_backend

@@ -144,7 +144,7 @@ def test_edge_any_shape(target, sizes, k, n, format, group_size):
         gmm, b=weight, batch_sizes=torch.tensor(sizes), trans_b=True, backend=target.backend
     )
     (out, grad_a), grad = with_gradients(ours, [a])
-    plain = weight.dequantize(torch.float64)
+    plain = weight.dequantize().double()
     for actual, x, mode in ((out, a, "trans_b"), (grad_a, grad, "plain")):
         exact = reference_gmm(x.double(), plain, sizes, mode)
         torch.testing.assert_close(actual.double(), exact, rtol=0.01, atol=0.02)
