@@ -115,13 +115,13 @@ class Op:
 
 
 def encode(options: Options) -> tuple[Any, ...]:
-    a = options.activation
+    a, *rest = options
     fields = (
         (None, "", 1.0, None, 0.0)
         if a is None
         else (a.name, a.order, a.alpha, a.limit, a.up_offset)
     )
-    return *fields, *options[1:]
+    return *fields, *rest
 
 
 @functools.lru_cache

@@ -25,10 +25,12 @@ def run(
     if isinstance(x, Tensor) and check.autocast_dtype(x) is not None:
         if isinstance(weights, Tensor) and weights.dtype == x.dtype != torch.float64:
             weights = weights.float()
-        layer = Layer._make((*check.autocast(*layer[:5]), weights, *layer[6:]))
-    (up, *up_parts), packing = as_arguments(layer.up)
-    (down, *down_parts), down_packing = as_arguments(layer.down)
-    tensors = layer.x, up, down, *layer[3:], *up_parts, *down_parts
+        fields = (*layer,)  # torch 2.6 traces neither a NamedTuple's slice nor its `_make`
+        layer = Layer(*(*check.autocast(*fields[:5]), weights, *fields[6:]))
+    x, given_up, given_down, *rest = layer
+    (up, *up_parts), packing = as_arguments(given_up)
+    (down, *down_parts), down_packing = as_arguments(given_down)
+    tensors = x, up, down, *rest, *up_parts, *down_parts
     if isinstance(function, Activation):
         options = Options(function, backend, packing, down_packing)
         return autograd.layer(tensors, options, partial(checks, layer, function, backend))[0]
@@ -49,7 +51,7 @@ def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> 
 
 
 def check_parameters(layer: Layer, activation: Any, backend: str | None, grouped: bool) -> None:
-    x, up, down, up_bias, down_bias = layer[:5]
+    x, up, down, up_bias, down_bias, *_ = layer
     check.operands(x, {"x": x, "up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias})
     plan.forced_backend(backend)
     if x.dim() == 0:

@@ -49,7 +49,10 @@ def _check(layer: Layer, activation: Any, backend: str | None) -> None:
     check_weights("expert_weights", layer, [*leading, ("top_k", ids.shape[-1])])
     if (count := ids.numel()) > check.MAX_DIMENSION:
         raise ValueError(f"expert_ids has {count} slots; expected at most {check.MAX_DIMENSION}")
-    for name, weight, a, b in (("up", layer.up, *layer[6:8]), ("down", layer.down, *layer[8:10])):
+    for name, weight, a, b in (
+        ("up", layer.up, layer.up_a, layer.up_b),
+        ("down", layer.down, layer.down_a, layer.down_b),
+    ):
         if a is not None or b is not None:
             check.operands(layer.x, {"x": layer.x, f"{name}_a": a, f"{name}_b": b})
             experts, n, k = weight.shape

@@ -35,7 +35,7 @@ class Layer(NamedTuple):
         parts = inputs[_FIELDS : _FIELDS + 6]
         up = weight((inputs[1], *parts[:3]), options.packing)
         down = weight((inputs[2], *parts[3:]), options.down_packing)
-        return Layer._make((inputs[0], up, down, *inputs[3:_FIELDS]))
+        return Layer(inputs[0], up, down, *inputs[3:_FIELDS])
 
 
 _FIELDS, DIFFERENTIABLE = len(Layer._fields), Layer._fields.index("ids")

@@ -1,5 +1,6 @@
 """A product, with the steps before and after it that a back end may fuse."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grouped_gemm.quant.formats import Packing
@@ -7,7 +8,8 @@ from grouped_gemm.steps._activation import Activation
 from grouped_gemm.steps._value import Value
 
 
-class Quantized(NamedTuple):
+@dataclass(frozen=True)  # torch 2.6 cannot trace a NamedTuple's properties
+class Quantized:
     """A stack of quantised matrices [E, N, K], or of their transposes."""
 
     parts: tuple[Any, ...]  # the buffers of formats.Packed
@@ -16,11 +18,11 @@ class Quantized(NamedTuple):
 
     @property
     def mT(self) -> "Quantized":
-        return self._replace(transposed=not self.transposed)
+        return Quantized(self.parts, self.packing, not self.transposed)
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        count, n, k = self.packing[-3:]
+        count, n, k = self.packing.matrices, self.packing.n, self.packing.k
         return (count, k, n) if self.transposed else (count, n, k)
 
 

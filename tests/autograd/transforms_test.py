@@ -137,3 +137,19 @@ def test_training_the_weights_counts_three_times_the_flops():
     with FlopCounterMode(display=False) as counter:
         experts(x, torch.randint(4, (9, 2)), torch.rand(9, 2)).sum().backward()
     assert counter.get_total_flops() == 3 * 2 * 18 * 16 * 24
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("activation", ["relu", torch.relu])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_layer_compiles_as_one_graph(format, activation, autocast):
+    x, ids, weights = torch.randn(4, 16), torch.randint(2, (4, 2)), torch.rand(4, 2)
+    up, down = (quantize(w, format) if format else w for w in torch.randn(2, 2, 16, 16))
+
+    def layer(x):
+        return moe(x, ids, weights, up, down, activation=activation)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", enabled=autocast):
+        assert_close(gradient(compiled, x), gradient(layer, x))
