@@ -79,7 +79,8 @@ def cuda(folder: Folder) -> Recipe:
         defines += " -DGROUPED_GEMM_HOPPER"
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
-        names = "bf16.cu fp16.cu quantized_bf16.cu quantized_fp16.cu column_sums.cu"
+        names = "bf16.cu fp16.cu quantized_bf16.cu quantized_fp16.cu fp8_bf16.cu fp8_fp16.cu"
+        names += " column_sums.cu"
         sources = _sources("hopper", names, f"{device} {hopper} -Xptxas -v") | sources
         sources |= _sources("hopper", "tensor_map.cpp launchers.cpp")
     wheel = toolchain.cublas_wheel()

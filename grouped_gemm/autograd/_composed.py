@@ -22,9 +22,9 @@ class Composed:
 
     weighs_early = False  # which would take passes of its own
 
-    def __init__(self, backend: str | None, sorted: Sequence[Tensor] | None = None) -> None:
+    def __init__(self, options: Options, sorted: Sequence[Tensor] | None = None) -> None:
         """`sorted` is the result of the sort, if that is known."""
-        self.backend, self.sorted = backend, sorted
+        self.backend, self.precision, self.sorted = options.backend, options.precision, sorted
 
     def sort(
         self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
@@ -47,15 +47,32 @@ class Composed:
         routing: Routing | None = None,
         adapter: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        if routing is not None:
-            a = gather(a, routing.rows, None, routing.slots.shape[0], True, self.backend)
-        options = Options(backend=self.backend, dtype=dtype)
+        a = self._gathered(a, routing)
+        options = Options(backend=self.backend, dtype=dtype, precision=self.precision)
         parts: tuple[Any, ...] = (b, None, None, None)
         if isinstance(b, Quantized):
-            options = Options(None, self.backend, tuple(b.packing), trans_b=True, dtype=dtype)
+            options = Options(
+                None,
+                self.backend,
+                tuple(b.packing),
+                trans_b=True,
+                dtype=dtype,
+                precision=self.precision,
+            )
             parts = b.parts
         y = product((a, parts[0], bias, sizes, *parts[1:], None), options)[0]
-        return y if adapter is None else y + self.product(*adapter, sizes, None, dtype)
+        return y if adapter is None else y + self.low_rank(*adapter, sizes, None, dtype)
+
+    def low_rank(
+        self,
+        a: Tensor,
+        b: Tensor,
+        sizes: Tensor | None,
+        routing: Routing | None = None,
+        dtype: Any = None,
+    ) -> Tensor:
+        tensors = self._gathered(a, routing), b, None, sizes, None, None, None, None
+        return product(tensors, Options(backend=self.backend, dtype=dtype))[0]
 
     def activated(
         self,
@@ -82,3 +99,8 @@ class Composed:
             by_slot = routing.rows.reshape(-1, 1), None, True, self.backend
             weights = combine(row_weights.unsqueeze(1), *by_slot).view(routing.rows.shape)
         return combine(x, routing.rows, weights, True, self.backend)
+
+    def _gathered(self, x: Tensor, routing: Routing | None) -> Tensor:
+        if routing is None:
+            return x
+        return gather(x, routing.rows, None, routing.slots.shape[0], True, self.backend)

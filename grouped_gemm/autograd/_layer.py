@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from grouped_gemm import plan
 from grouped_gemm.autograd._composed import Composed
+from grouped_gemm.autograd._fp8_copies import note_restored, note_saving
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.plan import DIFFERENTIABLE, LAYER, LAYER_BACKWARD, Kept, Layer
 from grouped_gemm.runtime.checks import weight_dtype
@@ -76,6 +77,8 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     inputs, parts = Layer._make(call.tensors[:count]), call.tensors[count:]
     hidden = kept.hidden if plan.keeps_hidden(inputs) and ctx.needs_input_grad[2] else None
     thin = None if inputs.up_a is None else kept.thin
+    if call.options.precision is not None:
+        note_saving(ctx, inputs.up, inputs.down)
     if inputs.ids is None:
         ctx.save_for_backward(*inputs, *parts, kept.pre, hidden, thin, None, None)
     else:
@@ -85,6 +88,8 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     needs, saved = ctx.needs_input_grad[:DIFFERENTIABLE], ctx.saved_tensors
+    if ctx.options.precision is not None:
+        note_restored(ctx, *saved[1:3])
     # Unless the graph is retained, the pre-activation's gradient may overwrite it.
     spare = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
     grads = layer_backward((*saved, grad), ctx.options._replace(needs=needs), spare=spare)
@@ -102,9 +107,7 @@ def _second_derivative(ctx: Any, *cotangents: Any) -> list[Tensor | None]:
     """What was kept lies outside the graph, so this runs the layer again, a step at a time."""
     *inputs, slots, grad = ctx.saved_tensors
     options = ctx.options
-    steps = Composed(
-        options.backend, None if slots is None else (slots, *inputs[DIFFERENTIABLE:][:2])
-    )
+    steps = Composed(options, None if slots is None else (slots, *inputs[DIFFERENTIABLE:][:2]))
     free = [i for i in range(DIFFERENTIABLE) if options.needs[i] or ctx.needs_input_grad[i]]
     given = [i for i in free if options.needs[i] and cotangents[i] is not None]
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from grouped_gemm import plan
+from grouped_gemm.autograd._fp8_copies import with_copies
 from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.plan import Options, Schedule
 from grouped_gemm.steps import Activation
@@ -17,7 +18,7 @@ _OPTIONS = (
     "str? activation, str gate_order, float alpha, float? limit, float up_offset, str? backend, "
     "int[]? packing, int[]? down_packing, bool trans_a, bool trans_b, bool accumulate, "
     "ScalarType? dtype, int[]? order, bool[]? needs, str? move, bool owned, int experts, "
-    "bool keep, SymInt? count"
+    "str? precision, bool keep, SymInt? count"
 )
 
 
@@ -71,17 +72,17 @@ class Op:
         spare: bool = False,
     ) -> Sequence[Any]:
         """The last three are as for plan.find."""
-        found = (
-            None
-            if is_watched()
-            else plan.find(self.schedule, tensors, options, None, spare, rows, check)
-        )
+        found, inputs = None, tensors
+        if not is_watched():
+            if options.precision is not None:
+                inputs = with_copies(self.schedule, tensors, options)
+            found = plan.find(self.schedule, inputs, options, None, spare, rows, check)
         if found is not None:
             runner, keep, addresses, leading, tokens, count = found
             if not keep:
-                return runner(tensors, addresses, leading, tokens, count)
+                return runner(inputs, addresses, leading, tokens, count)
             if self.derivative is not None:
-                run = functools.partial(runner, tensors, addresses, leading, tokens, count)
+                run = functools.partial(runner, inputs, addresses, leading, tokens, count)
                 return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
         if check is not None:
             check()
@@ -89,8 +90,10 @@ class Op:
         return [results] if self.results == 1 else results
 
     def _run(self, call: Call) -> Sequence[Any]:
-        runner, _, *rest = plan.find(self.schedule, *call[:3], rows=call.rows) or ()
-        return runner(call.tensors, *rest)
+        tensors, options, keep, rows = call
+        if options.precision is not None:
+            tensors = with_copies(self.schedule, tensors, options)
+        return plan.run(self.schedule, tensors, options, keep, rows)
 
     def _dispatched(self, function: Callable[[Call], Sequence[Any]], *arguments: Any) -> Any:
         """An op's result cannot be absent, so an empty tensor stands for it."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouped_gemm.autograd._fp8_copies import note_restored, note_saving
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.plan import PRODUCT, Options, ProductInputs
 from grouped_gemm.quant.formats import Packing
@@ -44,6 +45,8 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     ctx.dtype = a.dtype
     ctx.order = memory_order(b.stride()) if needs_b and not call.options.trans_a else None
     pre = None if call.options.activation is None else results[1]
+    if call.options.precision is not None:
+        note_saving(ctx, b)
     ctx.save_for_backward(pre, a if needs_b else None, b if needs_a else None, sizes, *parts)
 
 
@@ -70,7 +73,10 @@ def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | Non
         ]
     grads: list[Tensor | None] = [None] * 3
     if needs_a:
-        grads[0] = times(grad, b, *parts, packing=options.packing, trans_b=not options.trans_b)
+        if options.precision is not None:
+            note_restored(ctx, b)
+        same = {"packing": options.packing, "precision": options.precision}
+        grads[0] = times(grad, b, *parts, trans_b=not options.trans_b, **same)
     if needs_b:
         pair = (grad, a) if options.trans_b else (a, grad)
         grads[1] = times(*pair, trans_a=True, order=ctx.order)

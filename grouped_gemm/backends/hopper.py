@@ -1,10 +1,12 @@
 """The `hopper` back end: our persistent wgmma kernel for sm_90."""
 
+from typing import Any
+
 import torch
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import quantized
+from grouped_gemm.backends import fp8, quantized
 from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quantized, Value
 
@@ -20,7 +22,7 @@ def unavailability(machine: Machine) -> str | None:
 
 def refusal(product: Product, machine: Machine) -> str | None:
     step, dtype = product.epilogue, product.a.dtype
-    if product.gather is not None:
+    if product.gather is not None and not product.fp8:
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
         if product.a.padding or product.depth == 0:
@@ -38,20 +40,23 @@ def refusal(product: Product, machine: Machine) -> str | None:
         and step.grad_bias is not None
         and not _sums_columns(product)
     ):
-        return "only a dense product with no gate sums its columns"
+        return "only a dense 16-bit product with no gate sums its columns"
     return None
 
 
 def lower(builder: Builder, product: Product) -> None:
-    of_b = alignment.exchanges(product)
-    if isinstance(product.b, Quantized):
+    more: dict[str, Any] = {"of_b": alignment.exchanges(product)}
+    if product.fp8:
+        name, usable = f"fp8_{_kernel(product)}", not product.accumulate
+        product, more["row_scales"] = fp8.cast_rows(builder, product)
+    elif isinstance(product.b, Quantized):
         name, usable = "quantized", not product.accumulate
         product = quantized.with_input(builder, product)
     else:
         name, usable = _kernel(product), True
         product = alignment.with_inputs(builder, product)
     with alignment.with_output(builder, product, usable) as ready:
-        builder.launch(f"hopper.{name}", **arguments.of_product(ready), of_b=of_b)
+        builder.launch(f"hopper.{name}", **arguments.of_product(ready), **more)
 
 
 def column_sums(builder: Builder, matrix: Value, out: Value) -> None:
@@ -68,5 +73,5 @@ def _kernel(product: Product) -> str:
 def _sums_columns(product: Product) -> bool:
     step = product.epilogue
     assert isinstance(step, Differentiate)
-    bare = step.row_weights is None and step.scaled is None
+    bare = step.row_weights is None and step.scaled is None and not product.fp8
     return product.sizes is None and bare and not step.activation.gated

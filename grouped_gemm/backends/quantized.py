@@ -7,7 +7,7 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime.constants import STRIP
-from grouped_gemm.steps import Builder, Product, Quantized, Value
+from grouped_gemm.steps import Activate, Builder, Product, Quantized, Value
 
 UNSUPPORTED = "it takes no QuantizedWeight, as hopper, cutlass and torch do"
 
@@ -20,7 +20,8 @@ def refusal(product: Product) -> str | None:
     activation = product.epilogue.activation
     if product.out.dtype != product.a.dtype:
         return "its epilogue gives the inputs' type"
-    if activation.gated and activation.order != "interleaved" and product.width % (2 * STRIP):
+    paired = activation.gated and activation.order != "interleaved"
+    if paired and isinstance(product.epilogue, Activate) and product.width % (2 * STRIP):
         return f"the halves of a gate must be multiples of {STRIP}"
     return None
 

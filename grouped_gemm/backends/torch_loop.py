@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouped_gemm.backends import fp8
 from grouped_gemm.runtime import Machine
 from grouped_gemm.steps import Builder, Product, Quantized
 
@@ -23,7 +24,13 @@ def refusal(product: Product, machine: Machine) -> str | None:
 
 def lower(builder: Builder, product: Product) -> None:
     b, rest = product.b, (product.a, product.sizes, product.bias, product.out, product.accumulate)
-    if product.trans_a:
+    if product.fp8:
+        lower(builder, wide := fp8.widened(builder, product))
+        rounded = (
+            builder.contiguous(wide.out, product.out.dtype) if product.accumulate else wide.out
+        )
+        builder.copy(rounded, product.out, product.accumulate)
+    elif product.trans_a:
         builder.run(_outer_loop, product.a, b, product.sizes, product.out, product.accumulate)
     elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
         result = builder.empty(product.out.shape, product.out.dtype)

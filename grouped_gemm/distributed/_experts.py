@@ -96,6 +96,7 @@ class ShardedExperts(nn.Experts):
             down_bias=down_bias,
             activation=self.activation,
             row_weights=gather(weights.reshape(-1, 1), rows.reshape(-1, 1), None, *move)[:, 0],
+            precision=self.precision,
             backend=self.backend,
         )
         return combine(y, rows, None, True, self.backend)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grouped_gemm.autograd import product, product_into
+from grouped_gemm.autograd import note_autocast, product, product_into
 from grouped_gemm.backends.sizes import zero_unused
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
@@ -27,6 +27,7 @@ def gmm(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     accumulate: bool = False,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Multiplies each group of a's rows by its own matrix.
@@ -45,10 +46,13 @@ def gmm(
         out: receives the result and sets its type. As in torch, there is then no autograd and no
             autocast.
         accumulate: adds the result to `out`.
+        precision: "fp8" multiplies by b in FP8, forward and backward. Not with trans_a.
         backend: forces a back end, for the backward pass too.
     """
     if out is None:
-        a, b, bias = check.autocast(a, b, bias)
+        given, (a, b, bias) = b, check.autocast(a, b, bias)
+        if precision is not None:
+            note_autocast(b, given)
     elif isinstance(out, Tensor) and out.layout == torch.strided:
         _check_distinct(out)
     function = named = None
@@ -57,7 +61,15 @@ def gmm(
         named = function if isinstance(function, Activation) else None
     (values, scales, zeros, order), packing = as_arguments(b)
     options = Options(
-        named, backend, packing, None, bool(trans_a), bool(trans_b), bool(accumulate), out_dtype
+        named,
+        backend,
+        packing,
+        None,
+        bool(trans_a),
+        bool(trans_b),
+        bool(accumulate),
+        out_dtype,
+        precision=precision,
     )
     checks = partial(_check, a, b, batch_sizes, bias, function, out, options)
     tensors = a, values, bias, batch_sizes, scales, zeros, order, out
@@ -70,7 +82,9 @@ def gmm(
     checks()
     dtype = out_dtype if out is None else out.dtype
     assert function is not None
-    options = Options(None, backend, packing, trans_b=bool(trans_b), dtype=dtype)
+    options = Options(
+        None, backend, packing, trans_b=bool(trans_b), dtype=dtype, precision=precision
+    )
     pre = product((*tensors[:-1], None), options)[0]
     result = zero_unused(function(pre).to(pre.dtype), batch_sizes)
     if out is None:
@@ -93,8 +107,10 @@ def _check(
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
     shape = _result_shape(a, b, batch_sizes, options.trans_a, options.trans_b, bias)
     check.out_dtype(options.dtype, allowed)
-    if activation is not None and options.trans_a:
-        raise ValueError("activation is given with trans_a; expected None")
+    check.precision(options.precision, {"b": b})
+    for name, value in (("activation", activation), ("precision", options.precision)):
+        if value is not None and options.trans_a:
+            raise ValueError(f"{name} is given with trans_a; expected None")
     width = activations.width("b", activation, shape[-1][1])
     forced_backend(options.backend)
     if out is not None:

@@ -15,10 +15,11 @@ from grouped_gemm.runtime import checks as check
 
 
 def run(
-    checks: Callable[[Layer, Any, str | None], None],
+    checks: Callable[[Layer, Any, Options], None],
     layer: Layer,
     activation: ActivationLike,
     backend: str | None,
+    precision: str | None,
 ) -> Tensor:
     """`layer` holds the arguments as they were given."""
     function, x, weights = resolve(activation), layer.x, layer.weights
@@ -27,18 +28,22 @@ def run(
             weights = weights.float()
         fields = (*layer,)  # torch 2.6 traces neither a NamedTuple's slice nor its `_make`
         layer = Layer(*(*check.autocast(*fields[:5]), weights, *fields[6:]))
+        if precision is not None:
+            autograd.note_autocast(layer.up, fields[1])
+            autograd.note_autocast(layer.down, fields[2])
     x, given_up, given_down, *rest = layer
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
     tensors = x, up, down, *rest, *up_parts, *down_parts
-    if isinstance(function, Activation):
-        options = Options(function, backend, packing, down_packing)
-        return autograd.layer(tensors, options, partial(checks, layer, function, backend))[0]
+    named = function if isinstance(function, Activation) else None
+    options = Options(named, backend, packing, down_packing, precision=precision)
+    if named is not None:
+        return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
 
-    checks(layer, function, backend)
-    layer = Layer.of(tensors, Options(None, backend, packing, down_packing))
+    checks(layer, function, options)
+    layer = Layer.of(tensors, options)
     checked = partial(_activate, function, layer.down.shape[-1])
-    return plan.forward(autograd.Composed(backend), layer, checked)[0]
+    return plan.forward(autograd.Composed(options), layer, checked)[0]
 
 
 def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> Tensor:
@@ -50,10 +55,11 @@ def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> 
     return hidden
 
 
-def check_parameters(layer: Layer, activation: Any, backend: str | None, grouped: bool) -> None:
+def check_parameters(layer: Layer, activation: Any, options: Options, grouped: bool) -> None:
     x, up, down, up_bias, down_bias, *_ = layer
     check.operands(x, {"x": x, "up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias})
-    plan.forced_backend(backend)
+    plan.forced_backend(options.backend)
+    check.precision(options.precision, {"up": up, "down": down})
     if x.dim() == 0:
         raise ValueError("x has shape []; expected [..., H]")
     hidden = ("H", x.shape[-1])

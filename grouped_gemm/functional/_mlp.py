@@ -6,7 +6,7 @@ from torch import Tensor
 
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import check_parameters, check_weights, run
-from grouped_gemm.plan import Layer
+from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
 
@@ -21,6 +21,7 @@ def mlp(
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
     row_weights: Tensor | None = None,
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """row_weights * (down(activation(up(x) + up_bias)) + down_bias), each row by its expert.
@@ -32,13 +33,14 @@ def mlp(
         batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], the weights and
             biases have no E, and down may have any number of rows.
         row_weights: of x's shape less H; fp32 or of x's type.
+        precision: as for gmm.
     """
     layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes)
-    return run(_check, layer, activation, backend)
+    return run(_check, layer, activation, backend, precision)
 
 
-def _check(layer: Layer, activation: Any, backend: str | None) -> None:
-    check_parameters(layer, activation, backend, grouped=layer.sizes is not None)
+def _check(layer: Layer, activation: Any, options: Options) -> None:
+    check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     x = layer.x
     if layer.sizes is not None:
         check.shape("x", x, [("M", None), ("H", None)])

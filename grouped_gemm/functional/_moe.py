@@ -6,7 +6,7 @@ from torch import Tensor
 
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import check_parameters, check_weights, run
-from grouped_gemm.plan import Layer
+from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
 
@@ -21,6 +21,7 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
+    precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Runs each token through its chosen experts' MLPs, and sums the results by weight.
@@ -29,19 +30,19 @@ def moe(
         x: [..., H].
         expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that slot.
         expert_weights: [..., top_k], fp32 or of x's type.
-        up, down, up_bias, down_bias, activation: as for mlp.
+        up, down, up_bias, down_bias, activation, precision: as for mlp.
     """
     layer = Layer(x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids)
-    return run(_check, layer, activation, backend)
+    return run(_check, layer, activation, backend, precision)
 
 
-def adapted_moe(layer: Layer, activation: ActivationLike) -> Tensor:
+def adapted_moe(layer: Layer, activation: ActivationLike, precision: str | None) -> Tensor:
     """moe with low-rank adapters, which must have the type that it computes in."""
-    return run(_check, layer, activation, None)
+    return run(_check, layer, activation, None, precision)
 
 
-def _check(layer: Layer, activation: Any, backend: str | None) -> None:
-    check_parameters(layer, activation, backend, grouped=True)
+def _check(layer: Layer, activation: Any, options: Options) -> None:
+    check_parameters(layer, activation, options, grouped=True)
     ids, leading = layer.ids, [("tokens", n) for n in layer.x.shape[:-1]]
     check.tensor("expert_ids", ids, check.INTEGERS)
     check.device("expert_ids", ids, layer.x.device)

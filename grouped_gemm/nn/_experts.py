@@ -3,7 +3,14 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from grouped_gemm.functional import Activation, ActivationLike, moe, resolve
-from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import (
+    Layer,
+    check_counts,
+    checked_precision,
+    describe,
+    parameter,
+    reset_linear,
+)
 
 
 class Experts(Layer):
@@ -27,6 +34,7 @@ class Experts(Layer):
         activation: ActivationLike = "swiglu",
         gated: bool | None = None,
         bias: bool = False,
+        precision: str | None = None,
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -36,6 +44,7 @@ class Experts(Layer):
         self.hidden = hidden
         self.intermediate = intermediate
         self.num_experts = num_experts
+        self.precision = checked_precision(precision)
         self.backend = backend
         self.activation = resolve(activation)
         if isinstance(self.activation, Activation):
@@ -70,6 +79,7 @@ class Experts(Layer):
             up_bias=up_bias,
             down_bias=down_bias,
             activation=self.activation,
+            precision=self.precision,
             backend=self.backend,
         )
 

@@ -3,7 +3,14 @@ from torch import Tensor
 from torch.types import Device
 
 from grouped_gemm.functional import gmm
-from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import (
+    Layer,
+    check_counts,
+    checked_precision,
+    describe,
+    parameter,
+    reset_linear,
+)
 
 
 class GroupedLinear(Layer):
@@ -16,6 +23,7 @@ class GroupedLinear(Layer):
         num_experts: int,
         bias: bool = True,
         *,
+        precision: str | None = None,
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -25,6 +33,7 @@ class GroupedLinear(Layer):
         self.in_features = in_features
         self.out_features = out_features
         self.num_experts = num_experts
+        self.precision = checked_precision(precision)
         self.backend = backend
         self.weight = parameter(num_experts, out_features, in_features, device=device, dtype=dtype)
         self.bias = (
@@ -37,7 +46,15 @@ class GroupedLinear(Layer):
 
     def forward(self, x: Tensor, batch_sizes: Tensor) -> Tensor:
         weight = self._fetch("weight")
-        return gmm(x, weight, batch_sizes, trans_b=True, bias=self.bias, backend=self.backend)
+        return gmm(
+            x,
+            weight,
+            batch_sizes,
+            trans_b=True,
+            bias=self.bias,
+            precision=self.precision,
+            backend=self.backend,
+        )
 
     def extra_repr(self) -> str:
         return describe(self, "in_features", "out_features", "num_experts", bias=self.bias)

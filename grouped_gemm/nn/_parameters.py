@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from grouped_gemm.quant import QuantizedWeight
+from grouped_gemm.runtime import checks
 from grouped_gemm.runtime.checks import MAX_DIMENSION, MAX_EXPERTS
 
 
@@ -18,6 +19,11 @@ def check_counts(**counts: int) -> None:
         low, high = (1, MAX_EXPERTS) if name == "num_experts" else (0, MAX_DIMENSION)
         if not low <= operator.index(count) <= high:
             raise ValueError(f"{name} is {count}; expected {low} to {high}")
+
+
+def checked_precision(precision: str | None) -> str | None:
+    checks.precision(precision, {})
+    return precision
 
 
 def parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
@@ -35,13 +41,15 @@ def reset_linear(weight: Tensor, bias: Tensor | None = None) -> None:
 
 
 def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
-    return ", ".join(
-        [*(f"{name}={getattr(module, name)}" for name in names), f"bias={bias is not None}"]
-    )
+    parts = [*(f"{name}={getattr(module, name)}" for name in names), f"bias={bias is not None}"]
+    precision = getattr(module, "precision", None)
+    return ", ".join([*parts, f"precision={precision!r}"] if precision else parts)
 
 
 class Layer(nn.Module):
     """A module whose weights may be assigned a QuantizedWeight, which torch's would refuse."""
+
+    precision: str | None = None  # for a pickle that has none
 
     def _weight_names(self) -> tuple[str, ...]:
         return ("weight",)

@@ -1,6 +1,6 @@
 """From a call to its launches: the Spec, the schedules, the chooser, and the cache of plans."""
 
-from grouped_gemm.plan._cache import clear, find
+from grouped_gemm.plan._cache import clear, find, run
 from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._layer import (
     DIFFERENTIABLE,
@@ -14,10 +14,11 @@ from grouped_gemm.plan._layer import (
 )
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._rules import default_backends, forced_backend
-from grouped_gemm.plan._single import MOVE, PRODUCT, SORT, MoveInputs, ProductInputs
+from grouped_gemm.plan._single import CAST, MOVE, PRODUCT, SORT, MoveInputs, ProductInputs
 from grouped_gemm.plan._spec import Options, Schedule, Spec
 
 __all__ = [
+    "CAST",
     "DIFFERENTIABLE",
     "LAYER",
     "LAYER_BACKWARD",
@@ -40,4 +41,5 @@ __all__ = [
     "forward",
     "keeps_hidden",
     "reaches_pre",
+    "run",
 ]

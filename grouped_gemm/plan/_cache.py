@@ -104,6 +104,18 @@ def find(
     return _plan(key, rows), keep, addresses, leading, tokens, rows
 
 
+def run(
+    schedule: Schedule,
+    tensors: Sequence[Any],
+    options: Options,
+    keep: bool = False,
+    rows: int | None = None,
+) -> list[Any]:
+    """A call whose tensors are plain, and checked already."""
+    runner, _, *rest = find(schedule, tensors, options, keep, rows=rows) or ()
+    return runner(tensors, *rest)
+
+
 def clear() -> None:
     with _lock:
         _runners.clear()

@@ -11,6 +11,7 @@ from grouped_gemm.backends import (
     blaslt,
     dense,
     few_slots,
+    fp8,
     hopper,
     passes,
     quantized,
@@ -57,6 +58,7 @@ class Chooser:
         refusal = rules.against_step_kernels(machine, self.forced) or passes.unavailability(machine)
         self.passes = passes.Passes(self.builder, machine, refusal)
         self.warnings: list[str] = []
+        self._weights = {use.place: use for use in spec.schedule.weights(spec.options)}
         self._gathered: dict[Value, Value] = {}
         self._sizes: dict[bool, Value] = {}  # by whether they are on the host
 
@@ -68,6 +70,7 @@ class Chooser:
             (self.forced and f"the back end is {self.forced}")
             or rules.unfitness("cutlass", self.machine, layer.x.dtype)
             or ((layer.up_a or layer.down_a) and "they take no adapter")
+            or (self._fp8_backend(layer.x.dtype) and "they multiply in 16 bits, not in FP8")
             or few_slots.refusal(self.builder, layer, activation)
             or rules.against_few_slots(self.builder, layer.up, layer.ids.shape[1])
         )
@@ -118,6 +121,12 @@ class Chooser:
         bias = bias and _stack(bias, 2)
         self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, adapter=adapter))
         return out
+
+    def low_rank(
+        self, a: Value, b: Value, sizes: Value | None, routing: Routing | None = None
+    ) -> Value:
+        """The product by one of an adapter's factors, which is never in FP8."""
+        return self.product(a, b, sizes, routing=routing)
 
     def outer(
         self, a: Value, b: Value, sizes: Value | None, out: Value, routing: Routing | None
@@ -182,10 +191,22 @@ class Chooser:
         else:
             hopper.column_sums(self.builder, x, out)
 
+    def fp8_copy(self, weight: Value, dtype: torch.dtype) -> Quantized | None:
+        """Of [E, N, K], by channel, if products of that type are to run in FP8."""
+        name = self._fp8_backend(dtype)
+        if name is None or self.builder.is_empty(weight):
+            return None
+        use, inputs = self._weights.get(weight.buffer), self.spec.values()
+        if use is not None and inputs[use.copy] is not None:
+            return fp8.holding(_stack(weight), *inputs[use.copy : use.copy + 2])
+        return fp8.cast_weight(self.builder, _stack(weight), by_kernel=name == "hopper")
+
     def multiply(self, product: Product) -> None:
-        builder, is_quantized = self.builder, isinstance(product.b, Quantized)
         if product.adapter is not None:
             return self._multiply_with_adapter(product)
+        if self.spec.options.precision and not product.fp8:
+            product = self._in_fp8(product)
+        builder, is_quantized = self.builder, isinstance(product.b, Quantized)
         named = self.spec.options.backend not in (None, "torch")
         if product.sizes is None and not is_quantized and not named:
             return self._multiply_dense(product)
@@ -218,6 +239,8 @@ class Chooser:
         bare = product._replace(gather=None, epilogue=None)
         if not self.within_limit:
             raise ValueError(f"x has {self.builder.rows} rows; expected at most {MAX_DIMENSION}")
+        if product.fp8 and (own := self._fp8_backend(dtype)):
+            return own
         if self.forced is not None:
             name = self.forced
             reason = BACKENDS[name].refusal(bare, machine)
@@ -243,6 +266,32 @@ class Chooser:
                 f"{rules.unfitness('cutlass', machine, dtype)}."
             )
         return name
+
+    def _fp8_backend(self, dtype: torch.dtype) -> str | None:
+        """Who runs the FP8 products, if they are asked for and anyone can."""
+        if self.spec.options.precision is None:
+            return None
+        if self.forced == "torch" or (self.forced is None and not self.machine.is_gpu):
+            return "torch"
+        reason = None if self.forced in (None, "hopper") else f"the back end is {self.forced}"
+        if reason := reason or rules.unfitness("hopper", self.machine, dtype):
+            self.warnings.append(
+                f"grouped_gemm runs these products in {dtype}, although precision is 'fp8'. Only "
+                f"'hopper' has an FP8 kernel, and {reason}."
+            )
+        return None if reason else "hopper"
+
+    def _in_fp8(self, product: Product) -> Product:
+        """If it is by a weight. A weight that is FP8 already has scales for one direction only."""
+        b, dtype = product.b, product.a.dtype
+        is_quantized = isinstance(b, Quantized)
+        is_weight = (b.parts[0] if is_quantized else b).buffer in self._weights
+        if not is_weight or any(map(self.builder.is_empty, (product.a, b, product.out))):
+            return product
+        if is_quantized:
+            return product._replace(fp8=b.transposed and self._fp8_backend(dtype) is not None)
+        copy = self.fp8_copy(b.mT, dtype)
+        return product if copy is None else product._replace(b=copy.mT, fp8=True)
 
     def _sizes_for(self, name: str, sizes: Value | None) -> Value:
         """A call has one set of sizes, which is moved and checked once."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from grouped_gemm.plan._chooser import Chooser
-from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, weight
+from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import ROWS, TOKENS, Differentiate, Routing, Value
 
@@ -68,13 +68,13 @@ def forward(steps: Any, layer: Layer, activation: Any) -> tuple[Any, Kept]:
     wide = late is not None and x.dtype == torch.float16
     thin = adapter = None
     if layer.up_a is not None:
-        thin = steps.product(x, layer.up_a.mT, sizes, None, None, routing)
+        thin = steps.low_rank(x, layer.up_a.mT, sizes, routing)
         adapter = thin, layer.up_b.mT
     up = layer.up.mT, sizes, layer.up_bias
     hidden, pre = steps.activated(x, *up, activation, early, routing, adapter)
     adapter = None
     if layer.down_a is not None:
-        adapter = steps.product(hidden, layer.down_a.mT, sizes, None), layer.down_b.mT
+        adapter = steps.low_rank(hidden, layer.down_a.mT, sizes), layer.down_b.mT
     down = layer.down.mT, sizes, layer.down_bias
     y = steps.product(hidden, *down, torch.float32 if wide else None, None, adapter)
     if routing is not None:
@@ -116,7 +116,7 @@ def backward(steps: Chooser, layer: Layer, kept: Kept, grad: Value, options: Opt
         column = layer.down_bias.unsqueeze(len(layer.down_bias.shape))
         addend = steps.product(grad, column, sizes, None, sums, routing)
     if layer.down_a is not None and (reaches_pre(needs) or needs.down_a):
-        grad_thin = steps.product(grad, layer.down_b, sizes, routing=routing)
+        grad_thin = steps.low_rank(grad, layer.down_b, sizes, routing)
         adapter = grad_thin, layer.down_a
 
     scaled, grad_pre = kept.hidden, pre
@@ -143,12 +143,12 @@ def backward(steps: Chooser, layer: Layer, kept: Kept, grad: Value, options: Opt
         steps.outer(scaled, grad_thin, sizes, grads.down_a.mT, None)
     if needs.down_b:
         steps.outer(
-            grad, steps.product(scaled, layer.down_a.mT, sizes), sizes, grads.down_b, routing
+            grad, steps.low_rank(scaled, layer.down_a.mT, sizes), sizes, grads.down_b, routing
         )
 
     adapter = None
     if layer.up_a is not None and (needs.x or needs.up_a):
-        grad_thin = steps.product(grad_pre, layer.up_b, sizes)
+        grad_thin = steps.low_rank(grad_pre, layer.up_b, sizes)
         adapter = grad_thin, layer.up_a
     if needs.x:
         by_row = steps.product(grad_pre, layer.up, sizes, adapter=adapter)
@@ -178,15 +178,26 @@ def _write_backward(steps: Chooser, inputs: Sequence[Any], options: Options) -> 
     return backward(steps, Layer.of(inputs, options), kept, inputs[-1], options)[:DIFFERENTIABLE]
 
 
+def _weights(options: Options) -> list[WeightUse]:
+    needs = options.needs and Layer(*options.needs)
+    used = {"up": needs.x, "down": reaches_pre(needs)} if needs else {"up": True, "down": True}
+    return [
+        WeightUse(_INPUTS.index(name), _INPUTS.index(f"{name}_scales"), bool(needs))
+        for name in used
+        if used[name]
+    ]
+
+
 _PARTS = [f"{name}_{part}" for name in ("up", "down") for part in ("scales", "zeros", "order")]
 _INPUTS = (*Layer._fields, *_PARTS)
 _KEPT = Kept._fields[:-2]  # the last two take the places of the ids and the sizes
 _COUNTS = tuple({"x": TOKENS, "weights": TOKENS, "ids": SLOTS}.get(x, FIXED) for x in _INPUTS)
 _ROUTED, _SORTED = ((*_COUNTS, *[count] * len(_KEPT), TOKENS) for count in (ROWS, TOKENS))
-LAYER = Schedule("layer", _INPUTS, lambda *_: _COUNTS, _write_forward)
+LAYER = Schedule("layer", _INPUTS, lambda *_: _COUNTS, _write_forward, weights=_weights)
 LAYER_BACKWARD = Schedule(
     "layer_backward",
     (*_INPUTS, *_KEPT, "grad"),
     lambda inputs, _: _SORTED if inputs[DIFFERENTIABLE] is None else _ROUTED,
     _write_backward,
+    weights=_weights,
 )

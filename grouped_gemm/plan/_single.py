@@ -1,10 +1,10 @@
-"""The schedules of the ops that are one step: a product, a sort, or a move of rows."""
+"""The schedules of the ops that are one step: a product, a sort, a move of rows, or a cast."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from grouped_gemm.plan._chooser import Chooser
-from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, weight
+from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
 from grouped_gemm.steps import ROWS, TOKENS, Product
 
 
@@ -63,6 +63,19 @@ def _move(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
     return [steps.passes.dots(tokens, ordered, rows)]
 
 
+def _cast(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    """The FP8 copy of a weight, if products with that `x` would use one."""
+    x, plain = values
+    copy = steps.fp8_copy(plain.mT if options.trans_b else plain, x.dtype)
+    return [None, None] if copy is None else list(copy.parts[:2])
+
+
+def _weights(options: Options) -> list[WeightUse]:
+    place = ProductInputs._fields.index
+    use = WeightUse(place("b"), place("b_scales"), not options.trans_b)
+    return [] if options.trans_a else [use]
+
+
 _PLAIN, _OUTER = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
 PRODUCT = Schedule(
     "product",
@@ -70,6 +83,8 @@ PRODUCT = Schedule(
     lambda _, options: _OUTER if options.trans_a else _PLAIN,
     _product,
     has_out=True,
+    weights=_weights,
 )
+CAST = Schedule("cast", ("x", "weight"), lambda *_: (TOKENS, FIXED), _cast)
 SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)
 MOVE = Schedule("move", MoveInputs._fields, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move)

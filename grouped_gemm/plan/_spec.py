@@ -30,6 +30,15 @@ class Options(NamedTuple):
     move: str | None = None  # gather, combine or dots
     owned: bool = True  # whether each sorted row belongs to a slot
     experts: int = 0  # to sort by
+    precision: str | None = None  # of the products by a weight
+
+
+class WeightUse(NamedTuple):
+    """An input that is a weight, and how an op multiplies by it."""
+
+    place: int
+    copy: int  # this input and the next are free beside a plain weight, and may hold its FP8 copy
+    transposed: bool  # the product sums over the weight's rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +50,7 @@ class Schedule:
     counts: Callable[[Sequence[Any], Options], Sequence[Any]]  # what each input counts
     write: Callable[[Any, Sequence[Any], Options], Sequence[Value | None]]  # to a Chooser
     has_out: bool = False  # whether its last input, if given, receives the result
+    weights: Callable[[Options], Sequence[WeightUse]] = lambda _: ()
 
 
 class Operand(NamedTuple):

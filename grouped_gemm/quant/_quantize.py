@@ -15,8 +15,9 @@ def quantize(
     """Quantises [..., N, K] a slice at a time, on the weight's device.
 
     Args:
-        format: "int8", "int4", "mxfp4" or "nvfp4".
-        group_size: for integers, 32, 64 or 128 along K; or None for one scale per output channel.
+        format: "int8", "int4", "mxfp4", "nvfp4" or "fp8".
+        group_size: for integers, 32, 64 or 128 along K; for fp8, 128 for blocks of 128 by 128; or
+            None for one scale per output channel.
         symmetric: False gives each group of integers a zero point too.
     """
     kind, group_size = check_format(format, group_size, symmetric)
@@ -29,7 +30,8 @@ def quantize(
         for place in data.slices():
             part = padded(matrices[place].float().contiguous(), data.groups * size - data.k)
             finite &= part.isfinite().all()
-            levels = kind.round(part.unflatten(2, (-1, size)), symmetric, weight.dtype)
+            groups = part.unflatten(2, (-1, size))
+            levels = kind.round(groups, symmetric, weight.dtype, group_size is not None)
             data.write(place, levels._replace(values=levels.values.flatten(2)[..., : data.k]))
         if not finite:
             raise ValueError("weight has NaN or infinity; expected finite numbers in fp32's range")

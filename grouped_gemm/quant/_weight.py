@@ -46,13 +46,13 @@ class QuantizedWeight(nn.Module):
 
     Args:
         values: integers [..., N, K]. uint8 counts from 0, and the other types are signed. For the
-            four-bit floats, each one's bits as a uint8.
+            four-bit floats, each one's bits as a uint8. For fp8, float8_e4m3fn.
         scales: [..., N, groups] in bf16, fp16 or fp32; without groups also [..., N]. mxfp4 takes
             uint8 exponents, and nvfp4 float8_e4m3fn.
         zeros: integers of the scales' shape, in the values' range. None stands for 0.
-        format: "int8", "int4", "mxfp4" or "nvfp4".
-        group_size: for integers, 32, 64 or 128 along K, where the last group may be short; or None
-            for one scale per output channel.
+        format: "int8", "int4", "mxfp4", "nvfp4" or "fp8".
+        group_size: along K, where the last group may be short: 32, 64 or 128 for integers, and 128
+            for fp8; or None for one scale per output channel.
         global_scale, global_divisor: nvfp4's scales are multiplied by the one and divided by the
             other. Each is fp32, and broadcasts to [..., N].
         group_index: [..., K], each column's group, if they are not in order (GPTQ's g_idx).
@@ -80,6 +80,10 @@ class QuantizedWeight(nn.Module):
         kind, group_size = check_format(format, group_size, zeros is None)
         check.tensor("values", values, kind.value_types)
         count, n, _ = shape = stack_shape("values", values)
+        if group_index is not None and format == "fp8":
+            raise ValueError(
+                "group_index is given; expected None, since fp8's columns lie in order"
+            )
         order = _order(group_index, values, group_size)
         has_zeros = zeros is not None or (kind.takes_zeros and values.dtype == torch.uint8)
         data = formats.allocate(shape, kind, group_size or 0, has_zeros, False, values.device)

@@ -87,6 +87,18 @@ def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
     return first.dtype
 
 
+def precision(value: object, weights: Mapping[str, Any]) -> None:
+    if value is None:
+        return
+    if value != "fp8":
+        raise ValueError(f"precision is {value!r}; expected 'fp8' or None")
+    for name, weight in weights.items():
+        if not isinstance(weight, Tensor) and weight.format != "fp8":
+            raise ValueError(
+                f"precision is 'fp8', but {name} is {weight.format}; expected fp8 or plain weights"
+            )
+
+
 def autocast(*values: Any) -> Sequence[Any]:
     """As torch.mm would take them. What is no tensor, or no float, is left for the checks."""
     low = autocast_dtype(values[0]) if isinstance(values[0], Tensor) else None

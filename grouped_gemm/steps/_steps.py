@@ -76,6 +76,7 @@ class Product(NamedTuple):
     gather: Routing | None = None  # with it, `a` holds the tokens
     epilogue: Activate | Differentiate | None = None
     adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
+    fp8: bool = False  # b is FP8, and a's rows are to be cast to it
 
     @property
     def experts(self) -> int:

@@ -1,5 +1,6 @@
 """What each rank of distributed_test.py runs. Arguments: the checkpoint's folder, the device."""
 
+import contextlib
 import copy
 import datetime
 import math
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from grouped_gemm import nn
+from grouped_gemm import keep_fp8_weights, nn
 from grouped_gemm.distributed import _exchange, clip_grad_norm_, shard_experts
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
@@ -83,6 +84,24 @@ if RANKS > 1:
         ValueError, match=f"has 7 experts; expected a multiple of the mesh's {RANKS}"
     ):
         shard_experts(nn.MoE(16, 8, 7, 2), mesh)
+
+# FSDP2 gathers each layer's weights anew for each pass, into memory that another's had.
+layers = torch.nn.Sequential(*(make_layer(seed) for seed in range(3))).bfloat16()
+for layer in layers:
+    layer.experts.precision = "fp8"
+    fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+fully_shard(layers, mesh=mesh)
+batches = torch.randn(3, 9, 16, device=DEVICE).bfloat16()
+for _ in range(2):
+    grads = []
+    for scope in (keep_fp8_weights, contextlib.nullcontext):
+        layers.zero_grad()
+        with scope():
+            for x in batches:
+                layers(x).square().sum().backward()
+        grads.append([p.grad.to_local().clone() for p in layers.parameters()])
+    close(*grads, rtol=0, atol=0)
+    torch.optim.SGD(layers.parameters(), lr=0.1).step()
 
 if RANKS == 4:
     grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "ep"))

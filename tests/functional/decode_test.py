@@ -10,7 +10,7 @@ from grouped_gemm import linear, moe, quantize
 from layer_support import ACTIVATIONS, reference_moe, weights
 from support import BF16, FP16, Target, assert_accurate, assert_same, capture, set_rule, targets
 
-FORMATS = [None, "int4", "int8", "mxfp4", "nvfp4"]
+FORMATS = [None, "int4", "int8", "mxfp4", "nvfp4", "fp8"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 pytestmark = pytest.mark.gpu
 

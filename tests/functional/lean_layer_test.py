@@ -278,7 +278,7 @@ def test_adapters(target, rank, activation, format, monkeypatch):
 
     def ours(x, w, *rest):
         layer = Layer(x, up, down, *(rest[4:] or [None] * 2), w, *rest[:4], ids)
-        return adapted_moe(layer, activation)
+        return adapted_moe(layer, activation, None)
 
     def reference(x, w, up_a, up_b, down_a, down_b, *biases):
         plain = [p.dequantize(x.dtype) if format else p.to(x.dtype) for p in (up, down)]

@@ -17,7 +17,7 @@ integration = importlib.import_module("grouped_gemm.integrations.transformers")
 from_pretrained = integration.from_pretrained
 
 METHODS = ["gptq", "awq", "auto-round", "pack-quantized", "mxfp4-pack-quantized"]
-METHODS += ["nvfp4-pack-quantized", "modelopt"]
+METHODS += ["nvfp4-pack-quantized", *models.FP8, "modelopt"]
 CHECKPOINTS = [
     *(("qwen2_moe", method) for method in METHODS),
     ("mixtral", "gptq"),

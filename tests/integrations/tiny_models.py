@@ -21,6 +21,9 @@ FAMILIES = {
 }
 PROJECTION = re.compile(r"(.*\.(?:\w+_proj|w[123]))\.weight")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# The key of the scales, and the rows that one covers.
+FP8 = {"fp8": ("weight_scale_inv", 16), "fp8-tensor": ("weight_scale_inv", None)}
+FP8 |= {"fp8-scale": ("scale", 128), "float-quantized": ("weight_scale", 1)}
 
 
 def make(family):
@@ -41,6 +44,11 @@ def words(values, per_word, dtype):
 
 def random_layer(method, n, k):
     """Its tensors by suffix, and the weight that they stand for."""
+    if method in FP8:
+        values, (key, rows) = torch.randn(n, k).to(torch.float8_e4m3fn), FP8[method]
+        scales = 0.05 + 0.1 * torch.rand(-(-n // (rows or n)), 1)
+        plain = values.float() * scales.repeat_interleave(rows or n, 0)[:n]
+        return {"weight": values, key: scales if rows else scales[0, 0]}, plain
     values, scales = torch.randint(16, (n, k)), 2.0 ** torch.randint(-7, -4, (n, k // 32))
     by_value, packed = scales.repeat_interleave(32, 1), words(values, 8, torch.int32)
     middles = torch.full((k // 32, n), 8)
@@ -88,6 +96,13 @@ def random_layer(method, n, k):
 
 
 def scheme(method):
+    if method == "float-quantized":
+        weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+        groups = {"g": {"targets": ["Linear"], "weights": weights}}
+        return {"quant_method": "compressed-tensors", "format": method, "config_groups": groups}
+    if method in FP8:
+        rows = FP8[method][1]
+        return {"quant_method": "fp8", "weight_block_size": rows and [rows, 128]}
     if "pack" in method:
         weights = {
             "type": "float" if "fp4" in method else "int",

@@ -76,7 +76,7 @@ def test_the_walk_finds_the_families():
 def test_every_family_matches_eager(family, name):
     experts = make_experts(family, name)
     assert_like_eager(experts)
-    assert integration._unknown(experts) == []
+    assert integration.unknown_parts(experts) == []
 
 
 @pytest.mark.parametrize(("family", "name"), FAMILIES)

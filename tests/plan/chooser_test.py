@@ -182,9 +182,13 @@ def test_a_plan_says_why_each_faster_choice_was_refused():
     assert "cutlass.product" in text
 
 
-@given(st.integers(0, 20_000), st.sampled_from([None, "int4"]), st.sampled_from([512, 2048]))
-def test_a_plan_is_the_same_all_over_its_range(tokens, format, inner):
-    for found in layer_plans(gpu(90), tokens, inner, format=format):
+@given(
+    st.integers(0, 20_000),
+    st.sampled_from([{}, {"format": "int4"}, {"precision": "fp8"}]),
+    st.sampled_from([512, 2048]),
+)
+def test_a_plan_is_the_same_all_over_its_range(tokens, options, inner):
+    for found in layer_plans(gpu(90), tokens, inner, **options):
         assert 2 * tokens in found.rows
         for rows in (found.rows[0], found.rows[-1]):
             other = plan.choose(found.spec, rows, gpu(90))
@@ -197,7 +201,39 @@ def test_the_compiled_module_takes_the_plans(backend, inner):
     built = runtime.machine(torch.device("cpu"))
     if not built.has("hopper.product"):
         pytest.skip("built without the Hopper kernel")
-    formats = [None, "int4"] if backend in ("hopper", "cutlass") else [None]
-    for format in formats:
-        for each in layer_plans(gpu(90), inner=inner, format=format, backend=backend):
+    formats = [None, "int4", "fp8"] if backend in ("hopper", "cutlass") else [None]
+    variants = [{"format": format} for format in formats]
+    if backend == "hopper":
+        variants += [{"format": format, "precision": "fp8"} for format in (None, "fp8")]
+    for options in variants:
+        for each in layer_plans(gpu(90), inner=inner, backend=backend, **options):
             assert Runner(each).rows == each.rows
+
+
+def test_fp8_on_hopper_casts_before_each_product_and_keeps_the_weight_gradients():
+    forward, backward = map(names, layer_plans(gpu(90), precision="fp8"))
+    casts = ["fp8.cast_weight", "fp8.cast_rows"]
+    first = forward.index(casts[0])
+    assert forward[first:][:6] == [*casts, "hopper.fp8_activate", *casts, "hopper.fp8_product"]
+    assert [name.partition("+")[0] for name in backward if name.startswith("hopper")] == [
+        "hopper.fp8_differentiate",
+        "hopper.product",
+        "hopper.fp8_product",
+        "hopper.product",
+    ]
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 4096])
+def test_fp8_weights_multiply_in_fp8_in_any_batch(tokens):
+    (forward,) = layer_plans(gpu(90), tokens, format="fp8", trains=False, precision="fp8")
+    products = [name for name in names(forward) if "fp8" in name]
+    assert products[::2] == ["fp8.cast_rows"] * 2
+    assert products[1::2] == ["hopper.fp8_activate", "hopper.fp8_product"]
+
+
+@pytest.mark.parametrize("format", [None, "fp8"])
+@pytest.mark.parametrize("machine", [gpu(80), gpu(89), gpu(120), amd()])
+def test_another_gpu_runs_its_usual_products_and_says_so(machine, format):
+    found = layer_plans(machine, format=format, precision="fp8")
+    assert list(map(names, found)) == list(map(names, layer_plans(machine, format=format)))
+    assert any("although precision is 'fp8'" in text for text in found[0].warnings)

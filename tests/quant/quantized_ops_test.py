@@ -46,7 +46,7 @@ each_backend = targets(*KERNELS, ("torch", "cuda", BF16), ("torch", "cpu", BF16)
 each_backend_and_type = targets(
     *KERNELS, *((name, "cuda", FP16) for name in ("hopper", "cutlass")), ("torch", "cpu", FP32)
 )
-FORMATS = ["int4", "int8", "mxfp4", "nvfp4"]
+FORMATS = ["int4", "int8", "mxfp4", "nvfp4", "fp8"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_integer = pytest.mark.parametrize("format", FORMATS[:2])
 
@@ -55,6 +55,8 @@ def make_weight(target, *shape, format="int4", group_size=64, symmetric=False):
     plain = target.randn(*shape, scale=max(shape[-1], 1) ** -0.5)
     if "fp4" in format:
         return quantize(plain, format)
+    if format == "fp8":
+        return quantize(plain, format, group_size and 128)
     return quantize(plain, format, group_size, symmetric=symmetric)
 
 
@@ -102,7 +104,7 @@ def test_every_value_and_zero_point(target, format):
 
 
 @each_backend_and_type
-@pytest.mark.parametrize("format", FORMATS[2:])
+@pytest.mark.parametrize("format", FORMATS[2:4])
 def test_edge_every_float_and_scale(target, format):
     codes = torch.arange(200 * 328, device=target.device).view(200, 328) // 3 % 16
     if format == "mxfp4":
@@ -118,6 +120,18 @@ def test_edge_every_float_and_scale(target, format):
     y.backward(eye.detach()[:, :200])
     assert_same(eye.grad[:200], weight.dequantize(target.dtype))
     check_gmm(target, make_weight(target, E, 72, 200, format=format), SIZES, unused=3)
+
+
+@each_backend_and_type
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_edge_every_fp8_value(target, group_size):
+    codes = torch.arange(200 * 328, device=target.device).view(200, 328) // 3 % 254
+    values = (codes + (codes > 126)).byte().view(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.randint(-4, 5, (200, 3 if group_size else 1), device=target.device)
+    weight = QuantizedWeight(values, scales, format="fp8", group_size=group_size)
+    eye = torch.eye(328).to(target.device, target.dtype)
+    expected = values.float() * scales.repeat_interleave(group_size or 328, 1)[:, :328]
+    assert_same(linear(eye, weight, backend=target.backend).float(), expected.T)
 
 
 @each_backend

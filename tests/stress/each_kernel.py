@@ -31,7 +31,7 @@ def announcing_tma_stores(launch):
         assert not out.isnan().any()
 
     def checked(builder, name, **arguments):
-        by_tma = name in ("hopper.product", "hopper.quantized")
+        by_tma = name in ("hopper.product", "hopper.quantized", "hopper.fp8_product")
         if by_tma:
             builder.run(torch.Tensor.fill_, arguments["out"], torch.nan)
         if name != "blaslt.matmul":
@@ -123,6 +123,14 @@ def quantised(dtype):
             # initcheck takes a cp.async of 8 bytes for one of 16, so those exist too.
             x = randn(rows, k + -k % 8, dtype=dtype)[:, :k]
             gmm(x, weight, torch.tensor([rows]), **options)
+
+
+def fp8(dtype):
+    *routed, up, down = layer_inputs(200, 3, dtype)
+    train(moe(*routed, up, down, precision="fp8"))
+    for group_size, precision in itertools.product((None, 128), (None, "fp8")):
+        packed = (quantize(w, "fp8", group_size) for w in (up, down))
+        train(moe(*routed, *packed, precision=precision))
 
 
 if __name__ == "__main__":

@@ -2,18 +2,24 @@
 #pragma once
 
 #include "cutlass_extensions/quantized/unpack_float4.cuh"
+#include "cutlass_extensions/quantized/unpack_fp8.cuh"
 #include "cutlass_extensions/quantized/unpack_integer.cuh"
 
 namespace grouped_gemm {
 
 inline constexpr int kSliceDepth = 16;
 
+template <class Element, Format format>
+using UnpackerBase =
+    std::conditional_t<format == Format::kFp8, Fp8Unpacker<Element>,
+                       std::conditional_t<format == Format::kMxfp4 || format == Format::kNvfp4,
+                                          Float4Unpacker<Element, format == Format::kMxfp4>,
+                                          IntegerUnpacker<Element, layout_of(format).bits>>>;
+
 // For the two features of a strip that a lane holds: lane / 4, and 8 more. Its base has
 // set_group(scales, zeros, has_zeros), which takes one group's 16 scales and zero points.
 template <class Element, Format format>
-struct Unpacker : std::conditional_t<format == Format::kMxfp4 || format == Format::kNvfp4,
-                                     Float4Unpacker<Element, format == Format::kMxfp4>,
-                                     IntegerUnpacker<Element, layout_of(format).bits>> {
+struct Unpacker : UnpackerBase<Element, format> {
   static constexpr int kPieceDepth = layout_of(format).piece_depth();
   static constexpr int kPieceSlices = kPieceDepth / kSliceDepth;
   static constexpr int kGroupBytes = layout_of(format).group_bytes;

@@ -14,9 +14,9 @@ namespace grouped_gemm {
 inline constexpr int kStrip = GG_STRIP, kPieceBytes = 512;
 inline constexpr int kRun = 32;  // the depth of the smallest group of integers that shares a scale
 
-enum class Format { kPlain, kInt4, kInt8, kMxfp4, kNvfp4 };
+enum class Format { kPlain, kInt4, kInt8, kMxfp4, kNvfp4, kFp8 };
 // Python passes them by these names.
-inline constexpr const char* kFormatNames[] = {"plain", "int4", "int8", "mxfp4", "nvfp4"};
+inline constexpr const char* kFormatNames[] = {"plain", "int4", "int8", "mxfp4", "nvfp4", "fp8"};
 
 // How much room a format takes. Its Unpacker says what the bits mean.
 struct Layout {
@@ -32,10 +32,8 @@ struct Layout {
 GG_HOST_DEVICE constexpr Layout layout_of(Format format) {
   if (format == Format::kMxfp4) return {4, kStrip, 32, true, 0};
   if (format == Format::kNvfp4) return {4, kStrip, 16, true, 8 * kStrip};
-  return {format == Format::kInt4   ? 4
-          : format == Format::kInt8 ? 8
-                                    : 16,
-          4 * kStrip, kRun, false, 0};
+  const int bits = format == Format::kPlain ? 16 : format == Format::kInt4 ? 4 : 8;
+  return {bits, 4 * kStrip, kRun, false, 0};
 }
 
 // Calls f with a quantised format as a constant.
@@ -43,6 +41,7 @@ template <class F>
 auto with_format(Format format, F f) {
   if (format == Format::kInt4) return f(std::integral_constant<Format, Format::kInt4>{});
   if (format == Format::kInt8) return f(std::integral_constant<Format, Format::kInt8>{});
+  if (format == Format::kFp8) return f(std::integral_constant<Format, Format::kFp8>{});
   if (format == Format::kMxfp4) return f(std::integral_constant<Format, Format::kMxfp4>{});
   return f(std::integral_constant<Format, Format::kNvfp4>{});
 }

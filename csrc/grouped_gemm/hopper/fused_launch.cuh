@@ -52,6 +52,22 @@ struct Activated {
   int features;
 };
 
+// Differentiate's parameters for a product of `width` features.
+template <class Element>
+typename Differentiate<Element>::Params differentiated(const Problem& problem, int width,
+                                                       const Activation& activation,
+                                                       const Stack& pre, const Stack& row_weights,
+                                                       const Stack& grad_pre, const Stack& scaled) {
+  return {ragged_map(pre, kWidestTile),
+          activation,
+          rows_of(pre, pre.columns),
+          rows_of(grad_pre, pre.columns),
+          rows_of(scaled, width),
+          static_cast<const float*>(row_weights.data),
+          static_cast<float*>(problem.out.data),
+          pre.rows};
+}
+
 template <DType dtype>
 void Products<dtype>::activate(const Problem& problem, const Gather& gather,
                                const Activation& activation, const Stack& pre,
@@ -67,12 +83,10 @@ void Products<dtype>::differentiate(const Problem& problem, const Gather& gather
                                     const Stack& row_weights, const Stack& grad_pre,
                                     const Stack& scaled) {
   const int width = problem.b.columns;
-  launch_visitor<ElementOf<dtype>, Differentiate<ElementOf<dtype>>>(
+  using Element = ElementOf<dtype>;
+  launch_visitor<Element, Differentiate<Element>>(
       problem, gather,
-      {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
-       rows_of(grad_pre, pre.columns), rows_of(scaled, width),
-       static_cast<const float*>(row_weights.data), static_cast<float*>(problem.out.data),
-       pre.rows},
+      differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
       SlabMap::plain(), width);
 }
 

@@ -42,4 +42,29 @@ struct Quantized {
   static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product);
 };
 
+// The operands of a product on the FP8 MMAs. The problem's a is what fp8::cast_rows gave, and its b
+// is not used. Nothing gathers or accumulates.
+struct Fp8Operands {
+  QuantizedWeights weights;
+  Stack row_scales;
+};
+
+// `dtype` is that of the bias, and of an epilogue's tensors. The functions are as Products's.
+template <DType dtype>
+struct Fp8 {
+  static void gmm(const Problem& problem, const Fp8Operands& operands);
+  static void activate(const Problem& problem, const Fp8Operands& operands,
+                       const Activation& activation, const Stack& pre, const Stack& row_weights);
+  // Only for weights with one scale for each feature.
+  static void differentiate(const Problem& problem, const Fp8Operands& operands,
+                            const Activation& activation, const Stack& pre,
+                            const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);
+
+  // See cutlass_extensions/fp8/cast.cuh. `weight` may be transposed.
+  static void cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
+                        const Stack& values, const Stack& scales);
+  static void cast_weight(const Queue& queue, const Stack& weight, const Stack& values,
+                          const Stack& scales);
+};
+
 }  // namespace grouped_gemm::hopper

@@ -32,8 +32,8 @@ Stack partial_sums(const Step& step, int64_t parts, int64_t columns) {
 }
 
 Stack parts_by_row(const Step& step) {
-  return partial_sums(step, divide_up(step.tensor("b").columns, 2 * kSlab),
-                      step.tensor("pre").rows);
+  const int width = step.has("b") ? step.tensor("b").columns : step.number("features");
+  return partial_sums(step, divide_up(width, 2 * kSlab), step.tensor("pre").rows);
 }
 
 Stack parts_by_column(const Step& step) {
@@ -52,19 +52,23 @@ void product(const Step& step) {
   with_type<Products>(problem.a.dtype, [&](auto on) { on.gmm(problem, gather_of(step)); });
 }
 
+template <template <DType> class Kernels, auto operands_of>
 void activate(const Step& step) {
   const Problem problem = problem_of(step);
-  with_type<Products>(problem.a.dtype, [&](auto on) {
-    on.activate(problem, gather_of(step), activation_of(step), step.tensor("pre"),
+  with_type<Kernels>(problem.out.dtype, [&](auto on) {
+    on.activate(problem, operands_of(step), activation_of(step), step.tensor("pre"),
                 step.tensor("row_weights"));
   });
 }
 
+Fp8Operands fp8_of(const Step& step) { return {weights_of(step), step.tensor("row_scales")}; }
+
+template <template <DType> class Kernels, auto operands_of>
 void differentiate(const Step& step) {
   Problem problem = problem_of(step);
   problem.out = parts_by_row(step);
-  with_type<Products>(problem.a.dtype, [&](auto on) {
-    on.differentiate(problem, gather_of(step), activation_of(step), step.tensor("pre"),
+  with_type<Kernels>(step.tensor("pre").dtype, [&](auto on) {
+    on.differentiate(problem, operands_of(step), activation_of(step), step.tensor("pre"),
                      step.tensor("row_weights"), step.tensor("out"), step.tensor("scaled"));
   });
   if (!step.has("grad_weights")) return;
@@ -87,6 +91,27 @@ void quantized(const Step& step) {
                        [&](auto on) { on.gmm(problem, gather_of(step), quantized_of(step)); });
 }
 
+// Without a bias, an fp32 result is the same from either type's kernel.
+void fp8_product(const Step& step) {
+  const Problem problem = problem_of(step);
+  with_type<Fp8>(step.has("bias") ? problem.bias.dtype : problem.out.dtype,
+                 [&](auto on) { on.gmm(problem, fp8_of(step)); });
+}
+
+void cast_rows(const Step& step) {
+  const Stack a = step.tensor("a");
+  with_type<Fp8>(a.dtype, [&](auto on) {
+    on.cast_rows(step, a, step.tensor("rows"), step.tensor("values"), step.tensor("scales"));
+  });
+}
+
+void cast_weight(const Step& step) {
+  const Stack b = step.tensor("b");
+  with_type<Fp8>(b.dtype, [&](auto on) {
+    on.cast_weight(step, b, step.tensor("values"), step.tensor("scales"));
+  });
+}
+
 void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.tensor("out")); }
 
 }  // namespace
@@ -95,9 +120,14 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
   return {{"hopper.product", {product, product_bytes}},
-          {"hopper.activate", {activate, counter_bytes}},
-          {"hopper.differentiate", {differentiate, bytes_with<parts_by_row>}},
+          {"hopper.activate", {activate<Products, gather_of>, counter_bytes}},
+          {"hopper.differentiate", {differentiate<Products, gather_of>, bytes_with<parts_by_row>}},
           {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
           {"hopper.quantized", {quantized, counter_bytes}},
+          {"hopper.fp8_product", {fp8_product, counter_bytes}},
+          {"hopper.fp8_activate", {activate<Fp8, fp8_of>, counter_bytes}},
+          {"hopper.fp8_differentiate", {differentiate<Fp8, fp8_of>, bytes_with<parts_by_row>}},
+          {"fp8.cast_rows", {cast_rows}},
+          {"fp8.cast_weight", {cast_weight}},
           {"hopper.column_sums", {sum_columns}}};
 }

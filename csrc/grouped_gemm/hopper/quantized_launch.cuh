@@ -6,29 +6,33 @@
 
 namespace grouped_gemm::hopper {
 
+// Over one of the weights' buffers, with a slab's strips to a box. `columns` counts a strip's.
+inline CUtensorMap strips_map(const QuantizedWeights& weights, const void* data, DType dtype,
+                              int64_t columns, int box_columns) {
+  const Stack strips{const_cast<void*>(data),
+                     dtype,
+                     weights.matrices,
+                     weights.strips,
+                     data ? columns : 0,
+                     weights.strips * columns,
+                     columns,
+                     1};
+  return unswizzled_map(strips, box_columns, kSlab / kStrip);
+}
+
 template <class Config, class Store>
 void launch_packed(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
                    const typename Store::Params& store, const SlabMap& slabs, int features) {
   using Features = PackedFeatures<Config>;
-  auto map = [&](const void* data, DType dtype, int64_t columns, int box_columns) {
-    const Stack strips{const_cast<void*>(data),
-                       dtype,
-                       weights.matrices,
-                       weights.strips,
-                       data ? columns : 0,
-                       weights.strips * columns,
-                       columns,
-                       1};
-    return unswizzled_map(strips, box_columns, Features::kStrips);
-  };
   constexpr int kWords = kPieceBytes / 4;
   const typename Features::Params params{
-      map(weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
-          Features::kPieces * kWords),
-      map(weights.scales, DType::kInt32, weights.scale_bytes / 4,
-          Features::kGroups * Features::Unpack::kGroupBytes / 4),
-      map(weights.zeros, DType::kInt8, weights.groups * kStrip, Features::kGroups * kStrip), slabs,
-      weights};
+      strips_map(weights, weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
+                 Features::kPieces * kWords),
+      strips_map(weights, weights.scales, DType::kInt32, weights.scale_bytes / 4,
+                 Features::kGroups * Features::Unpack::kGroupBytes / 4),
+      strips_map(weights, weights.zeros, DType::kInt8, weights.groups * kStrip,
+                 Features::kGroups * kStrip),
+      slabs, weights};
   launch_with<Config, Features, UnpackingMainloop, Store>(problem, gather, params, store, slabs,
                                                           features);
 }

@@ -39,13 +39,14 @@ class Files(Mapping[str, Tensor]):
         self._homes = {key: file for file in map(open_file, paths) for key in file.keys()}  # noqa: SIM118
         self._keys, self.device = sorted(self._homes), torch.device("cpu")
         self._stacks: dict[str, Tensor] = {}
+        self._transposed = False
 
     def __getitem__(self, key: str) -> Tensor:
         if key in self._stacks:
             return self._stacks[key]
         tensor = self._homes[key].get_tensor(key).to(self.device, copy=True)
         if tensor.dim() > 2:  # which is asked for once for each expert
-            self._stacks[key] = tensor
+            self._stacks[key] = tensor = tensor.mT if self._transposed else tensor
         return tensor
 
     def __contains__(self, key: object) -> bool:
@@ -56,6 +57,19 @@ class Files(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._homes)
+
+    def layers(self) -> set[str]:
+        """The names of the quantised ones."""
+        marked = {match[1] for match in map(_MARKED.fullmatch, self) if match}
+        return marked | {key.removesuffix(".weight") for key in self if self.is_fp8(key)}
+
+    def is_fp8(self, key: str) -> bool:
+        """Whether it holds FP8 weights, which unlike packed ones lie as the plain ones would."""
+        is_weight = key in self and "scale" not in key.rpartition(".")[2]
+        return is_weight and self._homes[key].get_slice(key).get_dtype().startswith("F8")
+
+    def shape_of(self, key: str) -> tuple[int, ...]:
+        return tuple(self._homes[key].get_slice(key).get_shape())
 
     def size_of(self, sources: Sources) -> int:
         """About the bytes of those layers, of which it takes the first to be like the others."""
@@ -70,21 +84,22 @@ class Files(Mapping[str, Tensor]):
                 size += math.prod(part.get_shape()) * int(bits[0]) // 8
         return size * len(layers) * len(layers[0])
 
-    def move_to(self, device: torch.device) -> "Files":
-        """For the next weight."""
-        self.device, self._stacks = device, {}
+    def move_to(self, device: torch.device, transposed: bool) -> "Files":
+        """For the next weight, whose stacks may be stored as [E, K, N]."""
+        self.device, self._transposed, self._stacks = device, transposed, {}
         return self
 
 
-def find_sources(model: Any, keys: Mapping[str, object], mapping: Any) -> dict[str, Sources]:
+def find_sources(model: Any, files: Files, mapping: Any) -> dict[str, Sources]:
     """By the model's name for each quantised weight. It follows transformers' own renamings."""
     conversions = get_model_conversion_mapping(model, mapping)
     renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
     converters = [x for x in conversions if isinstance(x, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    state, found = model.state_dict(), {}
+    state = model.state_dict()
+    found: dict[str, Sources] = {}
     joined: dict[str, tuple[Any, dict[tuple[int, int], str]]] = {}
-    for layer in sorted({match[1] for match in map(_MARKED.fullmatch, keys) if match}):
+    for layer in sorted(files.layers()):
         for key in (f"{layer}.weight", layer):
             target, pattern = rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
@@ -93,8 +108,12 @@ def find_sources(model: Any, keys: Mapping[str, object], mapping: Any) -> dict[s
                 break
         else:
             continue  # such as another head's, or a layer for speculative decoding
-        steps = [type(x).__name__ for x in by_pattern[pattern].operations] if pattern else []
-        if steps in ([], ["Transpose"]):  # a packed matrix is [N, K] in any case
+        operations = by_pattern[pattern].operations if pattern else []
+        steps = [type(x).__name__ for x in operations]
+        # A packed matrix is [N, K] in any case, and with check_dims the shape tells.
+        if not steps or (
+            steps == ["Transpose"] and (operations[0].check_dims or not files.is_fp8(key))
+        ):
             found[target] = layer
         elif steps in _JOINS:
             numbers = re.findall(r"\.(\d+)(?=\.)", layer) if "MergeModulelist" in steps else [0]

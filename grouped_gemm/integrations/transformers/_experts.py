@@ -18,6 +18,7 @@ from grouped_gemm.quant.checkpoints import METHODS
 from grouped_gemm.runtime.checks import autocast_dtype, cast
 
 NAME = "grouped_gemm"
+PRECISION = "_grouped_gemm_precision"  # an attribute of an experts module
 Adapters = dict[str, tuple[Tensor, Tensor]]  # by parameter: a [E, r, K] and b [E, N, r]
 # What we know of an experts module. Anything else might change its result.
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -62,9 +63,18 @@ def _offset_swiglu(alpha: float, limit: float, order: str = "gate_first") -> Act
     return Activation("swiglu", order=order, alpha=alpha, limit=limit, up_offset=1)
 
 
+def _fp8_gate(experts: Any) -> Callable[[Tensor], Tensor] | None:
+    if getattr(experts, "gate_softcap", None) or getattr(experts, "limit_after_act", False):
+        return None
+    if experts.swiglu_alpha is not None:
+        return _offset_swiglu(experts.swiglu_alpha, experts.limit)
+    return _gated(experts, experts.limit)
+
+
 # By the module that defines `_apply_gate`. The tests hold each to transformers' own.
 _GATES: dict[str, Callable[[Any], Callable[[Tensor], Tensor] | None]] = {
     "moe": _gated,
+    "finegrained_fp8": _fp8_gate,
     "modeling_beam": _gated,
     "modeling_deepseek_v4": lambda e: _gated(e, e.limit),
     "modeling_glm5_next": lambda e: Activation("swiglu", limit=e.swiglu_limit),
@@ -97,14 +107,14 @@ def is_experts(module: object) -> bool:
 
 
 def is_known(experts: Any) -> bool:
-    return not _unknown(experts)
+    return not unknown_parts(experts)
 
 
 def _is_normed(experts: Any) -> bool:
     return getattr(experts, "has_post_expert_norm", False)  # a flag from transformers 5.20 on
 
 
-def _unknown(experts: Any) -> list[str]:
+def unknown_parts(experts: Any) -> list[str]:
     """The module's flags, parameters, buffers and sub-modules that we would ignore."""
     names = [name for name in _NEWER_FLAGS if getattr(experts, name, None) != _NEWER_FLAGS[name]]
     for name, value in experts.__dict__.items():
@@ -125,7 +135,10 @@ def _eager(experts: Any, unknown: list[str]) -> Callable[..., Tensor]:
             stacklevel=1,  # one place, so that Python shows it once
         )
     forwards: list[Any] = [kind.__dict__.get("forward") for kind in type(experts).__mro__]
-    return next(forward.__wrapped__ for forward in forwards if hasattr(forward, "__wrapped__"))
+    forward = next(forward for forward in forwards if hasattr(forward, "__wrapped__"))
+    while hasattr(forward, "__wrapped__"):  # transformers wraps FP8Experts once for each layer
+        forward = forward.__wrapped__
+    return forward
 
 
 @functools.cache
@@ -163,7 +176,7 @@ def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapte
     layer = Layer._make(
         (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None)
     )
-    return adapted_moe(layer, _activation(experts))
+    return adapted_moe(layer, _activation(experts), getattr(experts, PRECISION, None))
 
 
 def _normed_moe(
@@ -178,6 +191,16 @@ def _normed_moe(
     return (y.unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(1)
 
 
+def run(
+    experts: Any, unknown: list[str], x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters
+) -> Tensor:
+    if unknown:
+        y = _eager(experts, unknown)(experts, x, ids, weights)
+    else:
+        y = (_normed_moe if _is_normed(experts) else _moe)(experts, x, ids, weights, adapters)
+    return cast(x.dtype, y)[0]
+
+
 def _forward(
     self: Any,
     hidden_states: Tensor,
@@ -185,14 +208,9 @@ def _forward(
     top_k_weights: Tensor,
     adapters: Adapters | None = None,
 ) -> Tensor:
-    inputs = self, hidden_states, top_k_index, top_k_weights
     if not torch.compiler.is_compiling() and "down_proj" in self._parameters:
         _warn_if_expanded(getattr(self.config, "name_or_path", ""))
-    if unknown := _unknown(self):
-        y = _eager(self, unknown)(*inputs)
-    else:
-        y = (_normed_moe if _is_normed(self) else _moe)(*inputs, adapters or {})
-    return cast(hidden_states.dtype, y)[0]
+    return run(self, unknown_parts(self), hidden_states, top_k_index, top_k_weights, adapters or {})
 
 
 ExpertsInterface.register(NAME, _forward)

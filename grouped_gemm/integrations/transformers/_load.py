@@ -10,10 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils import cached_file
 
 from grouped_gemm.integrations.transformers._checkpoint import open_file
-from grouped_gemm.integrations.transformers._experts import NAME
-from grouped_gemm.integrations.transformers._quantizer import Config
+from grouped_gemm.integrations.transformers._experts import NAME, PRECISION
+from grouped_gemm.integrations.transformers._quantizer import Config, experts_weights
 from grouped_gemm.quant import check_format
 from grouped_gemm.quant.checkpoints import scheme_of
+from grouped_gemm.runtime import checks as check
 
 _HUB = (
     "cache_dir",
@@ -33,6 +34,7 @@ def from_pretrained(
     quantize: str | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
+    precision: str | None = None,
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
@@ -42,11 +44,18 @@ def from_pretrained(
         name: on the Hugging Face Hub, or a folder.
         quantize, group_size, symmetric: as for grouped_gemm.quantize. Each of a plain checkpoint's
             experts' weights is quantised as it is loaded.
+        precision: of the experts' products, as for grouped_gemm.moe.
         auto_class: AutoModelForCausalLM by default.
         options: for transformers' own from_pretrained, such as dtype and device_map.
     """
+    check.precision(precision, {})
     if quantize is not None:
         check_format(quantize, group_size, symmetric)
+        if precision not in (None, quantize):
+            raise ValueError(
+                f"precision is {precision!r}, but quantize is {quantize!r}; expected {precision!r} "
+                "or None"
+            )
     elif group_size is not None or not symmetric:
         raise ValueError(
             "group_size or symmetric is given, but quantize is None; expected a format"
@@ -84,7 +93,20 @@ def from_pretrained(
             open_file(path)
         raise
     _require_all(name, model, info["missing_keys"], new_head=auto_class is not None)
+    if precision is not None:
+        _set_precision(model, precision)
     return (model, info) if wants_info else model
+
+
+def _set_precision(model: Any, precision: str) -> None:
+    weights = list(experts_weights(model))
+    if not weights:
+        raise ValueError(
+            f"{type(model).__name__} has no experts; expected some, since precision is given"
+        )
+    for name, experts, key in weights:
+        check.precision(precision, {name: getattr(experts, key)})
+        setattr(experts, PRECISION, precision)
 
 
 def _config(name: str | Path, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:

@@ -25,7 +25,8 @@ _SAVED = re.compile(r"(?:.*\.)?packed\.(\d+)\.header")
 _READ_BY_US = (
     r"(^|\.)packed\.\d+\.",
     r"\.(qweight|qzeros|scales|g_idx|[kv]_scale|input_(global_)?scale)$",
-    r"\.weight_(packed|shape|zero_point|g_idx|scale|scale_2|global_scale)$",
+    r"\.weight_(packed|shape|zero_point|g_idx|scale|scale_2|scale_inv|global_scale)$",
+    r"\.(scale|qscale_(weight|act)|activation_scale)$",
 )
 
 
@@ -109,9 +110,10 @@ class Quantizer(HfQuantizer):
             track(self._sources, "Packing quantised weights", **options) if self._sources else ()
         ):
             owner, key = _place(model, name)
-            tensors = self._files.move_to(owner._buffers.pop(key).device)
-            owner._non_persistent_buffers_set.discard(key)
             found: Any = self._sources[name]
+            transposed = self._is_transposed(name, owner)
+            tensors = self._files.move_to(owner._buffers.pop(key).device, transposed)
+            owner._non_persistent_buffers_set.discard(key)
             weight = (
                 quant.from_checkpoint(tensors, found, source)
                 if source
@@ -120,6 +122,13 @@ class Quantizer(HfQuantizer):
             _install(owner, key, _fitted(name, weight, self._shapes[name], model.dtype))
         mark_quantized(model)
         return model
+
+    def _is_transposed(self, name: str, owner: Any) -> bool:
+        found = self._sources[name]
+        if not (isinstance(found, str) and self._files.is_fp8(found)):
+            return False
+        turned = self._files.shape_of(found) != self._shapes[name]
+        return turned or getattr(owner, "is_transposed", False)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return bool(self.quantization_config.quantize) and param_name in self._to_quantize

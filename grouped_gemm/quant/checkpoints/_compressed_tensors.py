@@ -1,8 +1,9 @@
-"""compressed-tensors' packed integers and four-bit floats."""
+"""compressed-tensors' packed integers, four-bit floats and FP8."""
 
 import torch
 from torch import Tensor
 
+from grouped_gemm.quant.checkpoints._fp8 import CHANNEL, TENSOR, block_of, float8
 from grouped_gemm.quant.checkpoints._layer import (
     INTEGER_BITS,
     Config,
@@ -18,7 +19,8 @@ from grouped_gemm.quant.checkpoints._layer import (
 )
 from grouped_gemm.runtime import checks as check
 
-_FORMATS = ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"]
+_BYTES = ["float-quantized", "naive-quantized"]  # the second if activations are not quantised
+_FORMATS = ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", *_BYTES]
 
 
 def read(layer: Layer, config: Config) -> Matrix:
@@ -30,6 +32,8 @@ def read(layer: Layer, config: Config) -> Matrix:
         )
     group = _group_of(layer, config)
     packing, scheme = option(group, "format", _FORMATS, packing), section(group, "weights")
+    if packing in _BYTES:
+        return _read_fp8(layer, scheme)
     if packing != _FORMATS[0]:
         return _read_floats(layer, packing.partition("-")[0], scheme)
     option(scheme, "type", ["int"], "int")
@@ -55,6 +59,19 @@ def read(layer: Layer, config: Config) -> Matrix:
     needs_index = scheme.get("actorder") in ("group", "dynamic", True) or layer.has("weight_g_idx")
     index = layer.get("weight_g_idx", k, dtypes=check.INTEGERS) if needs_index else None
     return Matrix(values, scales, zeros, index, f"int{bits}", group_size)
+
+
+def _read_fp8(layer: Layer, scheme: Config) -> Matrix:
+    for key, value in {"type": "float", "num_bits": 8, "symmetric": True}.items():
+        option(scheme, key, [value], value)
+    strategy = option(scheme, "strategy", ["tensor", "channel", "group", "block"], None)
+    if strategy == "block":
+        return float8(layer, block_of("block_structure", scheme.get("block_structure")))
+    if strategy == "group":
+        if layer.has("weight_g_idx"):
+            raise layer.disagreement("FP8", "weight_g_idx is for integers")
+        return float8(layer, (1, option(scheme, "group_size", [128], None)))
+    return float8(layer, TENSOR if strategy == "tensor" else CHANNEL)
 
 
 def _read_floats(layer: Layer, format: str, scheme: Config) -> Matrix:

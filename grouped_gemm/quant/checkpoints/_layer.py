@@ -13,14 +13,16 @@ from grouped_gemm.runtime import checks as check
 Config = Mapping[str, Any]
 INTEGER_BITS = [8, 4]
 # The keys under which the formats keep their values, and how many dimensions one matrix's has.
-VALUES = {"qweight": 2, "weight_packed": 2, "_blocks": 3, "weight": 2}
+VALUES = {"qweight": 2, "weight_packed": 2, "_blocks": 3, "weight": 2, "": 2}
+# Keys that only a quantised layer has.
 MARKS = (
     "qweight",
     "weight_packed",
     "_blocks",
     "weight_scale",
     "weight_scale_2",
-)  # of a quantised layer
+    "weight_scale_inv",
+)
 
 
 class Layer(NamedTuple):
@@ -31,8 +33,8 @@ class Layer(NamedTuple):
     expert: int | None = None  # to take from tensors that hold a stack of them
 
     def key(self, suffix: str) -> str:
-        """gpt-oss's suffixes, such as _blocks, come with no dot."""
-        return self.name + suffix if suffix.startswith("_") else f"{self.name}.{suffix}"
+        """A stack's suffixes, such as _blocks or none at all, come with no dot."""
+        return self.name + suffix if suffix[:1] in "_" else f"{self.name}.{suffix}"
 
     def has(self, key: str) -> bool:
         return self.key(key) in self.tensors
@@ -42,7 +44,8 @@ class Layer(NamedTuple):
     ) -> Tensor:
         full = self.key(key)
         if not self.has(key):
-            plain = self.has("weight") and not any(map(self.has, MARKS))
+            weight = self.tensors.get(self.key("weight"))
+            plain = isinstance(weight, Tensor) and weight.element_size() > 1
             why = ", since that layer is not quantised" if plain else ""
             raise ValueError(f"{full} is not among the tensors{why}")
         found = self.tensors[full]
@@ -54,12 +57,13 @@ class Layer(NamedTuple):
         check.shape(full, found, [("size", size) for size in shape])
         return found
 
+    def of_any_shape(self, key: str, dtypes: Sequence[torch.dtype]) -> Tensor:
+        dims = self.tensors[self.key(key)].dim() if self.has(key) else 0
+        return self.get(key, *[None] * max(dims - (self.expert is not None), 0), dtypes=dtypes)
+
     def global_scale(self, key: str, rows: int) -> Tensor:
         """For each row. Two stand for the halves of a joined gate and up."""
-        dims = self.tensors[self.key(key)].dim() if self.has(key) else 0
-        found = self.get(
-            key, *[None] * max(dims - (self.expert is not None), 0), dtypes=check.FLOATS[:3]
-        )
+        found = self.of_any_shape(key, check.FLOATS[:3])
         if found.numel() not in (1, 2) or rows % found.numel():
             raise ValueError(f"{self.key(key)} has shape {list(found.shape)}; expected one number")
         return found.float().flatten().repeat_interleave(rows // found.numel())
@@ -77,7 +81,7 @@ class Layer(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    values: Tensor  # unsigned [N, K]
+    values: Tensor  # [N, K]; integers are unsigned
     scales: Tensor  # [N, groups]
     zeros: Tensor | None
     group_index: Tensor | None

@@ -11,6 +11,7 @@ from grouped_gemm.quant.checkpoints import (
     _auto_round,
     _awq,
     _compressed_tensors,
+    _fp8,
     _gpt_oss,
     _gptq,
     _modelopt,
@@ -33,6 +34,7 @@ _READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
     "auto-round": _auto_round.read,
     "mxfp4": _gpt_oss.read,
     "modelopt": _modelopt.read,
+    "fp8": _fp8.read,
 }
 METHODS = tuple(_READERS)
 

@@ -1,6 +1,7 @@
 """The weight formats, a file each, and the packing that they share."""
 
 from grouped_gemm.quant.formats._format import Format, Levels
+from grouped_gemm.quant.formats._fp8 import cast_lines
 from grouped_gemm.quant.formats._packed import (
     BY_CODE,
     DEPTH_UNIT,
@@ -10,4 +11,14 @@ from grouped_gemm.quant.formats._packed import (
     allocate,
 )
 
-__all__ = ["BY_CODE", "DEPTH_UNIT", "FORMATS", "Format", "Levels", "Packed", "Packing", "allocate"]
+__all__ = [
+    "BY_CODE",
+    "DEPTH_UNIT",
+    "FORMATS",
+    "Format",
+    "Levels",
+    "Packed",
+    "Packing",
+    "allocate",
+    "cast_lines",
+]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.runtime.layout import padded
 
@@ -28,10 +29,14 @@ class Format(abc.ABC):
     value_types: tuple[torch.dtype, ...]
     scale_types: tuple[torch.dtype, ...]
     takes_zeros = takes_factors = False
+    block_rows = STRIP  # `round` gets a matrix's rows in multiples of this, except for its last
 
     @abc.abstractmethod
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype) -> Levels:
-        """fp32 [e, n, groups, size], from a weight of that type. The values keep that shape."""
+    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
+        """fp32 [e, n, groups, size], from a weight of that type. The values keep that shape.
+
+        Unless it is `grouped`, each row is one group.
+        """
 
     @abc.abstractmethod
     def accept(self, given: Levels) -> Levels:
@@ -52,6 +57,21 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def decode(self, values: Tensor) -> Tensor:
         """The stored bits, with the highest taken as an int8's sign, as fp32."""
+
+
+class FloatScaled(Format):
+    """With an fp32 scale for each group."""
+
+    scale_types = check.FLOATS[:3]
+
+    def scale_words(self, groups: int) -> int:
+        return groups * STRIP
+
+    def pack_scales(self, levels: Levels) -> Tensor:
+        return by_strip(levels.scales.float()).view(torch.int32)
+
+    def unpack_scales(self, words: Tensor) -> Tensor:
+        return by_row(words.view(torch.float32))
 
 
 def by_strip(x: Tensor) -> Tensor:

@@ -3,32 +3,23 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm.quant.formats._format import (
-    Format,
-    Levels,
-    best_scales,
-    by_row,
-    by_strip,
-    check_range,
-)
+from grouped_gemm.quant.formats._format import FloatScaled, Levels, best_scales, check_range
 from grouped_gemm.runtime import checks as check
-from grouped_gemm.runtime.constants import STRIP
 
 # How many steps from zero int4 tries to put a group's largest weight. Past 8 that clips it.
 _STEPS_TO_PEAK = (8, 7.5, 7.75, 8.25, 8.5)
 
 
-class Integer(Format):
+class Integer(FloatScaled):
     group_sizes = (None, 32, 64, 128)
     value_types = (torch.int8, torch.uint8, torch.int16, *check.INTEGERS)
-    scale_types = check.FLOATS[:3]
     takes_zeros = True
 
     def __init__(self, bits: int) -> None:
         self.name, self.code, self.bits = f"int{bits}", bits, bits
         self._lowest, self._highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype) -> Levels:
+    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
         low, high = groups.aminmax(dim=-1, keepdim=True)
         low, high = low.clamp(max=0), high.clamp(min=0)  # so that zero is a level
         # As a tensor, since on a GPU torch would multiply by a number's reciprocal.
@@ -66,15 +57,6 @@ class Integer(Format):
         for name, x in (("values", values), ("zeros", zeros)):
             check_range(name, x, offset + self._lowest, offset + self._highest)
         return Levels(values.short() - offset, scales, zeros.short() - offset)
-
-    def scale_words(self, groups: int) -> int:
-        return groups * STRIP
-
-    def pack_scales(self, levels: Levels) -> Tensor:
-        return by_strip(levels.scales.float()).view(torch.int32)
-
-    def unpack_scales(self, words: Tensor) -> Tensor:
-        return by_row(words.view(torch.float32))
 
     def decode(self, values: Tensor) -> Tensor:
         return values.float()

@@ -14,7 +14,7 @@ class Mxfp4(Float4):
     name, code, group_sizes = "mxfp4", 104, (32,)
     scale_types = (torch.uint8,)
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype) -> Levels:
+    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
         """The standard's scale clips a largest weight from 6 to 8, so the next is tried too."""
         exponents = groups.abs().amax(-1, keepdim=True).view(torch.int32) >> 23
         highest = 127 + 13 if dtype == torch.float16 else _HIGHEST  # so that none overflows

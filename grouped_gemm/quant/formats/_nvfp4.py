@@ -21,7 +21,7 @@ class Nvfp4(Float4):
     scale_types = (_E4M3,)
     takes_factors = True
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype) -> Levels:
+    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
         """A group's largest weight may come out better at the level 4 than at 6."""
         peaks = groups.abs().amax(-1, keepdim=True)
         factors = padded(peaks[..., 0], 1).amax(-1, keepdim=True)

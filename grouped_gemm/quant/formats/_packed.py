@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.quant.formats._format import Format, Levels, by_row, by_strip
+from grouped_gemm.quant.formats._fp8 import Fp8
 from grouped_gemm.quant.formats._integer import Integer
 from grouped_gemm.quant.formats._mxfp4 import Mxfp4
 from grouped_gemm.quant.formats._nvfp4 import Nvfp4
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.runtime.layout import padded
 
-FORMATS = {each.name: each for each in (Integer(8), Integer(4), Mxfp4(), Nvfp4())}
+FORMATS = {each.name: each for each in (Integer(8), Integer(4), Mxfp4(), Nvfp4(), Fp8())}
 BY_CODE = {each.code: each for each in FORMATS.values()}
 DEPTH_UNIT = 64
 _SLICE_VALUES = 2**22
@@ -62,7 +63,8 @@ class Packed(NamedTuple):
 
     def slices(self) -> Iterator[tuple[slice, slice]]:
         """Matrices and features that together cover all, a bounded number of values at a time."""
-        features = max(_SLICE_VALUES // max(self.k, 1) // STRIP, 1) * STRIP
+        unit = self.format.block_rows
+        features = max(_SLICE_VALUES // max(self.k, 1) // unit, 1) * unit
         matrices = max(features // max(self.n + -self.n % STRIP, 1), 1)
         for first in range(0, len(self.values), matrices):
             for feature in range(0, self.n, features):
@@ -77,10 +79,13 @@ class Packed(NamedTuple):
         if self.zeros is not None:
             self.zeros[strips] = by_strip(levels.zeros.to(torch.int8))
 
+    def stored(self, place: tuple[slice, slice]) -> Tensor:
+        """The values' bits [e, n, K] as int8, in whole strips."""
+        return _unpack(self.values[_strips(place)], self.format.bits)[..., : self.k]
+
     def read(self, place: tuple[slice, slice]) -> Tensor:
         """The weights [e, n, K] in fp32."""
-        strips = _strips(place)
-        values = self.format.decode(_unpack(self.values[strips], self.format.bits)[..., : self.k])
+        strips, values = _strips(place), self.format.decode(self.stored(place))
 
         def by_value(x: Tensor) -> Tensor:
             return x.repeat_interleave(self.group_size, -1)[..., : self.k] if self.group_size else x

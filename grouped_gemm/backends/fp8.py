@@ -1,0 +1,72 @@
+"""The casts to FP8 before a product: by the kernels of fp8/cast.cuh, or by torch's ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.quant.formats import FORMATS, Levels, Packing, allocate, cast_lines
+from grouped_gemm.runtime import layout
+from grouped_gemm.steps import Builder, Product, Quantized, Value
+
+_FORMAT = FORMATS["fp8"]
+
+
+def holding(weight: Value, *parts: Any) -> Quantized:
+    """The copy of [E, N, K] that has those values and scales."""
+    return Quantized((*parts, None, None), Packing(_FORMAT.code, 0, 0, 0, 3, *weight.shape))
+
+
+def cast_weight(builder: Builder, weight: Value, by_kernel: bool) -> Quantized:
+    """[E, N, K], with a scale for each of its rows."""
+    room = allocate(weight.shape, _FORMAT, 0, False, False, torch.device("meta"))
+    values, scales = (builder.empty(x.shape, x.dtype) for x in (room.values, room.scale_bits))
+    copy = holding(weight, values, scales)
+    if by_kernel:
+        lines = alignment.aligned(builder, weight.mT if weight.is_transposed else weight)
+        source = lines.mT if weight.is_transposed else lines
+        builder.launch("fp8.cast_weight", b=source, values=values, scales=scales)
+    else:
+        builder.run(_cast_weight, weight, copy.packing, values, scales)
+    return copy
+
+
+def cast_rows(builder: Builder, product: Product) -> tuple[Product, Value]:
+    """The product of its rows in FP8, gathered and in the kernel's own order; and their scales."""
+    rows, depth = product.out.shape[0], product.depth
+    padded = depth + layout.padding(depth, torch.float8_e4m3fn)
+    values = builder.empty((rows, padded), torch.float8_e4m3fn)
+    scales = builder.empty((rows,), torch.float32)
+    builder.launch(
+        "fp8.cast_rows",
+        a=alignment.aligned(builder, product.a),
+        rows=product.gather and product.gather.rows,
+        values=values,
+        scales=scales,
+    )
+    return product._replace(a=values, gather=None), scales
+
+
+def widened(builder: Builder, product: Product) -> Product:
+    """The product in fp32, of the numbers that its rows stand for once they are cast."""
+    a, out = (builder.empty(x.shape, torch.float32) for x in (product.a, product.out))
+    return product._replace(
+        a=builder.produce(a, _round_rows, product.a),
+        bias=product.bias and builder.contiguous(product.bias, torch.float32),
+        out=out,
+        accumulate=False,
+        fp8=False,
+    )
+
+
+def _round_rows(x: Tensor) -> Tensor:
+    values, scales = cast_lines(x)
+    return values.float().mul_(scales).contiguous()
+
+
+def _cast_weight(weight: Tensor, packing: Packing, *parts: Tensor) -> None:
+    copy = packing.holding(*parts, None, None)
+    for place in copy.slices():
+        values, scales = cast_lines(weight[place])
+        copy.write(place, Levels(values.view(torch.int8), scales))

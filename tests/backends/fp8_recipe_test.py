@@ -1,0 +1,48 @@
+"""The FP8 kernels' own arithmetic, run on the host against the recipe in torch's ops."""
+
+import ctypes
+
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from grouped_gemm import QuantizedWeight
+from grouped_gemm.quant.formats import cast_lines
+from support import BF16, FP16, assert_same
+
+
+def address(x):
+    return ctypes.c_void_p(x.data_ptr())
+
+
+def test_every_peak_gets_the_references_scale(host_code):
+    bits = torch.arange(2**15, dtype=torch.int16)
+    peaks = torch.cat([bits.view(dtype).float() for dtype in (BF16, FP16)])
+    found = torch.empty(len(peaks), 2)
+    host_code.fp8_line_scales(address(peaks), len(peaks), address(found))
+    expected = cast_lines(peaks[:, None])[1]
+    torch.testing.assert_close(
+        found, torch.cat([expected, 1 / expected], 1), equal_nan=True, rtol=0, atol=0
+    )
+
+
+def test_rows_are_cast_to_the_order_of_the_packed_weights(host_code):
+    """To an FP8 MMA, word w is in row lane / 4 + w % 2 * 8, from lane % 4 * 4 + w / 2 * 16."""
+    values = torch.randint(127, (16, 64), dtype=torch.uint8)
+    weight = QuantizedWeight(values.view(torch.float8_e4m3fn), torch.ones(16), format="fp8")
+    # [piece, lane / 4, lane % 4, w / 2, w % 2, byte]
+    seen = weight.values.view(torch.uint8).view(2, 8, 4, 2, 2, 4).permute(4, 1, 0, 3, 2, 5)
+    order = [host_code.fp8_depth_at(place) for place in range(16)]
+    assert_same(seen.reshape(16, 4, 16), values.view(16, 4, 16)[..., order])
+
+
+@given(st.lists(st.just(0.0) | st.integers(-120, 60).map(lambda e: 1.3 * 2.0**e), max_size=40))
+@example([2.0**60, 2.0**-120, 0, 2.0**60])
+@example([1e-23] * 5)
+def test_one_accumulator_sums_blocks_of_any_scales(host_code, scales):
+    scales = torch.tensor(scales, dtype=torch.float32)
+    terms = (1 + torch.rand(len(scales))) * 448 * 448 * 64
+    host_code.fp8_sum_of_blocks.restype = ctypes.c_float
+    found = host_code.fp8_sum_of_blocks(address(terms), address(scales), len(scales))
+    exact = (terms.double() * scales).sum().item()
+    assert abs(found - exact) <= 1e-5 * exact + terms.sum().item() * 2.0**-126
