@@ -21,6 +21,8 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "int4, groups of 128, zero points": {"quantize": "int4", "group_size": 128, "symmetric": False},
     "mxfp4": {"quantize": "mxfp4"},
     "nvfp4": {"quantize": "nvfp4"},
+    "fp8": {"quantize": "fp8"},
+    "fp8, activations too": {"quantize": "fp8", "precision": "fp8"},
 }
 
 

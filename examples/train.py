@@ -32,8 +32,9 @@ class Block(nn.Module):
         self.qkv = nn.Linear(args.hidden, 3 * args.hidden)
         self.mix = nn.Linear(args.hidden, args.hidden)
         self.moe_norm = nn.LayerNorm(args.hidden)
+        options = {"precision": args.precision, "backend": args.backend}
         self.moe = grouped_gemm.nn.MoE(
-            args.hidden, args.hidden, args.experts, args.top_k, backend=args.backend
+            args.hidden, args.hidden, args.experts, args.top_k, **options
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,6 +105,7 @@ def parse_arguments() -> tuple[bytes, argparse.Namespace]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
     parser.add_argument("--backend", help="force a grouped_gemm back end")
+    parser.add_argument("--precision", choices=["fp8"], help="of the experts' products")
     parser.add_argument("--device", default="cuda" if gpu else "cpu")
     parser.add_argument("--losses", type=Path, help="write each step's loss to this JSON file")
     parser.add_argument("--lr", type=float, default=2e-3)

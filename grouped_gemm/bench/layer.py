@@ -11,7 +11,8 @@ from grouped_gemm import moe, quantize
 from grouped_gemm.bench.suite import Settings
 from grouped_gemm.bench.workloads import Workload
 
-GROUP_SIZES = {"int4": 128, "int8": None, "mxfp4": None, "nvfp4": None}  # for each format
+# For each format.
+GROUP_SIZES = {"int4": 128, "int8": None, "mxfp4": None, "nvfp4": None, "fp8": None}
 
 
 class Inputs(NamedTuple):

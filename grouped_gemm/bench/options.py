@@ -12,6 +12,7 @@ from grouped_gemm.bench import (
     bandwidth_suites,
     dense_suites,
     files,
+    fp8_suites,
     gemm_suite,
     host_suite,
     layer_suite,
@@ -47,6 +48,10 @@ SUITES = {
         quantized_suites.DECODE,
         quantized_suites.FORWARD,
         quantized_suites.LINEAR,
+        fp8_suites.GEMM,
+        fp8_suites.FORWARD,
+        fp8_suites.DECODE,
+        fp8_suites.STEP,
     )
 }
 STDOUT = Path("-")
@@ -129,7 +134,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         raise UsageError("--kernels needs --suite layer")
     if args.format and args.suite not in ("decode", "lora"):
         raise UsageError("--format needs --suite decode or lora")
-    if sizes and args.suite in ("decode", "model", "generate", "lora", "quantized-decode"):
+    if sizes and args.suite.endswith(("decode", "model", "generate", "lora")):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

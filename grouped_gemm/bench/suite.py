@@ -65,7 +65,7 @@ def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:
         try:
             check()
         except (RuntimeError, AttributeError, ImportError) as error:  # a peer is not everywhere
-            absent[name] = str(error).partition("\n")[0]
+            absent[name] = str(error).partition("\n")[0].partition(". ")[0]
     return absent
 
 
@@ -77,10 +77,12 @@ def peak_mib(step: Callable[[], object]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / MIB
 
 
-def verify(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Allows a few roundings at the scale of each row's largest value."""
+def verify(
+    name: str, results: Sequence[Tensor], expected: Sequence[Tensor], share: float = 1 / 16
+) -> None:
+    """Allows that share of each row's largest value, which by default is a few roundings."""
     for result, right in zip(results, expected, strict=True):
         scale = right.abs().amax(-1)
         error = (result - right).abs_().amax(-1)
-        if not (error <= torch.maximum(scale, scale.mean()) / 16).all():
+        if not (error <= torch.maximum(scale, scale.mean()) * share).all():
             raise RuntimeError(f"{name} gave a wrong result, off by up to {error.max().item():.3g}")

@@ -11,6 +11,7 @@ from grouped_gemm.bench import gemm_suite, options, quack_peer, timing
 from grouped_gemm.bench.__main__ import main
 from grouped_gemm.bench.dense_suites import LINEAR_ACTIVATIONS, LINEAR_ROWS
 from grouped_gemm.bench.workloads import WORKLOADS, UsageError
+from support import reference_gmm
 
 TINY = ["--hidden", "32", "--intermediate", "16", "--experts", "4", "--top-k", "2"]
 DENSE_KEYS = {"hidden_size": 64, "intermediate_size": 999, "top_k": 50}
@@ -68,6 +69,10 @@ def test_quick_races_only_ours_and_dense(capsys):
         ("dense", ["step"]),
         ("quantized-decode", ["T=1", "T=16", "T=128"]),
         ("quantized-forward", ["forward"]),
+        ("fp8-gemm", ["up", "down"]),
+        ("fp8-forward", ["forward"]),
+        ("fp8-decode", ["T=1", "T=16", "T=128"]),
+        ("fp8-step", ["step"]),
         ("quantized-linear", ["1 rows", "16 rows", "128 rows"]),
         ("linear", [f"{n} rows, {name}" for n in LINEAR_ROWS for name in LINEAR_ACTIVATIONS]),
         ("decode", ["T=1", "T=16", "T=128"]),
@@ -79,7 +84,36 @@ def test_the_other_suites(suite, cases, capsys, monkeypatch):
     main([*TINY, "--tokens", "50", "--suite", suite, "--json"])
     report = json.loads(capsys.readouterr().out)
     assert [case["case"] for case in report["cases"]] == cases
-    assert report["mean"]["grouped_gemm int4" if "quantized" in suite else "grouped_gemm"] > 0
+    assert report["mean"][next(name for name in report["mean"] if "grouped_gemm" in name)] > 0
+
+
+def test_torchs_fp8_product_gets_operands_that_it_takes(capsys, monkeypatch):
+    """The CPU has only that op's checks, so the arithmetic is done here."""
+    checks = torch._scaled_grouped_mm
+
+    def product(x, w, x_scales, w_scales, ends, **options):
+        checks(*(each.to("meta") for each in (x, w, x_scales, w_scales, ends)), **options)
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        assert not any(size % 16 for size in sizes)
+        return reference_gmm(x.float() * x_scales[:, None], w.float() * w_scales[:, None], sizes)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", product)
+    main(
+        [
+            "--hidden",
+            "256",
+            "--intermediate",
+            "128",
+            *TINY[4:],
+            "--tokens",
+            "50",
+            "--suite",
+            "fp8-gemm",
+            "--json",
+        ]
+    )
+    assert json.loads(capsys.readouterr().out)["mean"]["torch"] > 0
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
