@@ -40,16 +40,17 @@ Program make_program(const std::vector<std::pair<std::string, Arguments>>& named
 }
 
 // Python has made the device torch's current one.
-Queue queue_of(int device, uintptr_t stream) {
+Queue queue_of(int device, uintptr_t stream, int reserved_sms = 0) {
   use_device(device);
   void* handle = reinterpret_cast<void*>(stream);
-  return {device, handle, count_sms(device, handle)};
+  return {device, handle, count_sms(device, handle), reserved_sms};
 }
 
 // `allocate` is a function of the scratch's bytes that returns a tensor.
-void run_program(const Program& program, int device, uintptr_t stream, int64_t tokens, int64_t rows,
-                 std::vector<uintptr_t> addresses, const py::handle& allocate) {
-  const Queue queue = queue_of(device, stream);
+void run_program(const Program& program, int device, uintptr_t stream, int reserved_sms,
+                 int64_t tokens, int64_t rows, std::vector<uintptr_t> addresses,
+                 const py::handle& allocate) {
+  const Queue queue = queue_of(device, stream, reserved_sms);
   const size_t bytes = program.scratch_bytes(queue, {tokens, rows});
   const py::object scratch = bytes ? allocate(bytes) : py::object();
   const uintptr_t address = bytes ? scratch.attr("data_ptr")().cast<uintptr_t>() : 0;

@@ -1,14 +1,19 @@
 """The custom ops: their fake tensors, what they save, and their derivatives."""
 
+from grouped_gemm.autograd._buffers import Buffers, GradBuffer, around_composed, layer_with_buffers
 from grouped_gemm.autograd._composed import Composed
 from grouped_gemm.autograd._fp8_copies import keep_fp8_weights, note_autocast
 from grouped_gemm.autograd._layer import layer
 from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.autograd._product import product, product_into
 from grouped_gemm.autograd._routing import combine, dots, gather, sort_slots
+from grouped_gemm.autograd._sms import reserve_sms
 
 __all__ = [
+    "Buffers",
     "Composed",
+    "GradBuffer",
+    "around_composed",
     "combine",
     "define",
     "dots",
@@ -16,8 +21,10 @@ __all__ = [
     "is_watched",
     "keep_fp8_weights",
     "layer",
+    "layer_with_buffers",
     "note_autocast",
     "product",
     "product_into",
+    "reserve_sms",
     "sort_slots",
 ]

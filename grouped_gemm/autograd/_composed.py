@@ -46,6 +46,7 @@ class Composed:
         dtype: Any = None,
         routing: Routing | None = None,
         adapter: tuple[Tensor, Tensor] | None = None,
+        out: None = None,
     ) -> Tensor:
         a = self._gathered(a, routing)
         options = Options(backend=self.backend, dtype=dtype, precision=self.precision)

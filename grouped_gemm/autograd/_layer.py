@@ -17,14 +17,14 @@ from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.runtime.layout import memory_order
 
 
-def _fake_forward(call: Call) -> list[Any]:
+def fake_forward(call: Call) -> list[Any]:
     inputs = Layer.of(call.tensors, call.options)
     x, ids, (outputs, intermediate) = inputs.x, inputs.ids, inputs.down.shape[-2:]
     rows, width = x.shape[:-1] if ids is None else (ids.numel(),), inputs.up.shape[-2]
-    kept = Kept(x.new_empty((*rows, width)), None)
+    kept = Kept(None if call.options.recompute else x.new_empty((*rows, width)), None)
     if inputs.up_a is not None:
         kept = kept._replace(thin=x.new_empty((*rows, inputs.up_a.shape[1])))
-    if plan.keeps_hidden(inputs):
+    if plan.keeps_hidden(inputs, call.options):
         kept = kept._replace(hidden=x.new_empty((*rows, intermediate)))
     if ids is not None:
         kept = kept._replace(
@@ -36,7 +36,7 @@ def _fake_forward(call: Call) -> list[Any]:
     return [x.new_empty((*x.shape[:-1], outputs)), *(each if call.keep else None for each in kept)]
 
 
-def _fake_backward(call: Call) -> list[Any]:
+def fake_backward(call: Call) -> list[Any]:
     x = call.tensors[0]
 
     def gradient(index: int, like: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def _fake_backward(call: Call) -> list[Any]:
     return [gradient(i, call.tensors[i]) if needed else None for i, needed in enumerate(needs)]
 
 
-def _flops(call: Call) -> int:
+def flops(call: Call) -> int:
     inputs = Layer.of(call.tensors, call.options)
     rows = math.prod(inputs.x.shape[:-1] if inputs.ids is None else inputs.ids.shape)
     adapters = inputs.up_a, inputs.up_b, inputs.down_a, inputs.down_b
@@ -61,41 +61,50 @@ def _flops(call: Call) -> int:
         return up + down + up_a + up_b + down_a + down_b
     needs = Layer(*call.options.needs)
     through = plan.reaches_pre(needs)
+    defers_up, defers_down = call.options.defers or (False, False)
     return (
-        up * (needs.x + needs.up)
+        up * (needs.x + (needs.up and not defers_up) + call.options.recompute)
         + up_a * (needs.x + needs.up_a)
         + up_b * ((needs.x or needs.up_a) + needs.up_b)
-        + down * (through + needs.down)
+        + down * (through + (needs.down and not defers_down))
         + down_a * (through + needs.down_a + needs.down_b)
         + down_b * ((through or needs.down_a) + needs.down_b)
     )
 
 
-def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
+def save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     """What is absent may have come as an empty tensor."""
     count, kept = len(Layer._fields), Kept(*results[1:])
     inputs, parts = Layer._make(call.tensors[:count]), call.tensors[count:]
-    hidden = kept.hidden if plan.keeps_hidden(inputs) and ctx.needs_input_grad[2] else None
+    pre = None if call.options.recompute else kept.pre
+    has_hidden = plan.keeps_hidden(inputs, call.options) and ctx.needs_input_grad[2]
+    hidden = kept.hidden if has_hidden else None
     thin = None if inputs.up_a is None else kept.thin
     if call.options.precision is not None:
         note_saving(ctx, inputs.up, inputs.down)
     if inputs.ids is None:
-        ctx.save_for_backward(*inputs, *parts, kept.pre, hidden, thin, None, None)
+        ctx.save_for_backward(*inputs, *parts, pre, hidden, thin, None, None)
     else:
         routed = *inputs[:DIFFERENTIABLE], kept.rows, kept.sizes, *parts
-        ctx.save_for_backward(*routed, kept.pre, None, thin, kept.slots, kept.row_weights)
+        ctx.save_for_backward(*routed, pre, None, thin, kept.slots, kept.row_weights)
 
 
-def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    needs, saved = ctx.needs_input_grad[:DIFFERENTIABLE], ctx.saved_tensors
+def run_backward(op: Op, ctx: Any, saved: Sequence[Any], *rest: Any) -> Sequence[Any]:
+    """`rest` has the op's inputs after the saved ones."""
+    needs, pre = ctx.needs_input_grad[:DIFFERENTIABLE], saved[len(LAYER.inputs)]
     if ctx.options.precision is not None:
         note_restored(ctx, *saved[1:3])
     # Unless the graph is retained, the pre-activation's gradient may overwrite it.
     spare = ctx.eager and not torch._C._autograd._get_current_graph_task_keep_graph()
-    grads = layer_backward((*saved, grad), ctx.options._replace(needs=needs), spare=spare)
-    if spare:
-        increment_version(saved[len(LAYER.inputs)])
-    return [x if needed else None for x, needed in zip(grads, needs, strict=True)]
+    results = op((*saved, *rest), ctx.options._replace(needs=needs), spare=spare)
+    if spare and pre is not None:
+        increment_version(pre)
+    return results
+
+
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    grads = run_backward(layer_backward, ctx, ctx.saved_tensors, grad)
+    return [x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=False)]
 
 
 def _save_backward(ctx: Any, call: Call, _: object) -> None:
@@ -127,14 +136,12 @@ def _second_derivative(ctx: Any, *cotangents: Any) -> list[Tensor | None]:
     return [*(rest[free.index(i)] if i in free else None for i in places), grad_grad]
 
 
-layer = Op(
-    "layer", LAYER, 1 + len(Kept._fields), _fake_forward, Derivative(_save, _backward), _flops
-)
+layer = Op("layer", LAYER, 1 + len(Kept._fields), fake_forward, Derivative(save, _backward), flops)
 layer_backward = Op(
     "layer_backward",
     LAYER_BACKWARD,
     DIFFERENTIABLE,
-    _fake_backward,
+    fake_backward,
     Derivative(_save_backward, _second_derivative, DIFFERENTIABLE),
-    _flops,
+    flops,
 )

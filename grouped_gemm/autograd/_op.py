@@ -1,5 +1,6 @@
 """A schedule as a custom op, which an eager call reaches without torch's dispatcher."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 from grouped_gemm import plan
 from grouped_gemm.autograd._fp8_copies import with_copies
 from grouped_gemm.autograd._library import define, is_watched
+from grouped_gemm.autograd._sms import reserve_sms, reserved
 from grouped_gemm.plan import Options, Schedule
 from grouped_gemm.steps import Activation
 
@@ -18,8 +20,9 @@ _OPTIONS = (
     "str? activation, str gate_order, float alpha, float? limit, float up_offset, str? backend, "
     "int[]? packing, int[]? down_packing, bool trans_a, bool trans_b, bool accumulate, "
     "ScalarType? dtype, int[]? order, bool[]? needs, str? move, bool owned, int experts, "
-    "str? precision, bool keep, SymInt? count"
+    "str? precision, bool recompute, bool[]? defers, int reserved_sms, bool keep, SymInt? count"
 )
+_NO_SCOPE = contextlib.nullcontext()
 
 
 class Call(NamedTuple):
@@ -45,12 +48,13 @@ class Op:
         fake: Callable[[Call], Sequence[Any]],
         derivative: Derivative | None = None,
         flops: Callable[[Call], int] | None = None,
+        writes: bool = False,
     ) -> None:
-        """An op with no results writes to its last input. An absent result is None to `fake`."""
+        """An absent result is None to `fake`. `writes` says that it writes to its last input."""
         self.schedule, self.results, self.derivative = schedule, results, derivative
         inputs = [f"Tensor? {each}" for each in schedule.inputs]
-        if results == 0:
-            inputs[-1] = f"Tensor(a!) {schedule.inputs[-1]}"
+        if writes:
+            inputs[-1] = f"Tensor(a!){'?' if results else ''} {schedule.inputs[-1]}"
         self.op = define(
             f"{name}({', '.join(inputs)}, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})",
             functools.partial(self._dispatched, self._run),
@@ -72,6 +76,8 @@ class Op:
         spare: bool = False,
     ) -> Sequence[Any]:
         """The last three are as for plan.find."""
+        if reserved.sms:
+            options = options._replace(reserved_sms=reserved.sms)
         found, inputs = None, tensors
         if not is_watched():
             if options.precision is not None:
@@ -88,6 +94,10 @@ class Op:
             check()
         results = self.op(*tensors, *encode(options), False, rows)
         return [results] if self.results == 1 else results
+
+    def keeping(self, tensors: Sequence[Any], options: Options) -> Sequence[Any]:
+        """For a Function other than its own, which needs what the backward pass keeps."""
+        return self.op(*tensors, *encode(options), True, None)
 
     def _run(self, call: Call) -> Sequence[Any]:
         tensors, options, keep, rows = call
@@ -154,7 +164,9 @@ def _recorder(name: str, derivative: Derivative) -> Callable[..., Any]:
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         given = any(x is not None for x in grads[:count])
-        results = differentiate(ctx, *grads[:count]) if given else ()
+        sms = ctx.options.reserved_sms
+        with reserve_sms(sms) if sms else _NO_SCOPE:
+            results = differentiate(ctx, *grads[:count]) if given else ()
         return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

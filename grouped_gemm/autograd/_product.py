@@ -89,4 +89,4 @@ def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | Non
 
 # It also gives the pre-activation, if there is one to keep.
 product = Op("product", PRODUCT, 2, _fake, Derivative(_save, _backward, results=2), _flops)
-product_into = Op("product_into", PRODUCT, 0, lambda call: [], flops=_flops)
+product_into = Op("product_into", PRODUCT, 0, lambda call: [], flops=_flops, writes=True)

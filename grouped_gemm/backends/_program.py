@@ -15,7 +15,10 @@ Program = Callable[[int, int, list[int]], None]
 
 
 def make_program(
-    launches: Sequence[Launch], temporaries: Mapping[Value, int], device: torch.device
+    launches: Sequence[Launch],
+    temporaries: Mapping[Value, int],
+    device: torch.device,
+    reserved_sms: int = 0,
 ) -> Program:
     """`temporaries` gives each its region of the scratch."""
     encoded = [
@@ -33,7 +36,8 @@ def make_program(
         return allocate((size,), (1,), torch.uint8)
 
     def program(tokens: int, rows: int, addresses: list[int]) -> None:
-        run(index, torch._C._cuda_getCurrentRawStream(index), tokens, rows, addresses, scratch)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        run(index, stream, reserved_sms, tokens, rows, addresses, scratch)
 
     return program
 

@@ -25,8 +25,8 @@ def refusal(product: Product, machine: Machine) -> str | None:
     if product.gather is not None and not product.fp8:
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
-        if product.a.padding or product.depth == 0:
-            return "a gathering load moves whole vectors of 8"
+        if product.a.padding or product.depth == 0 or product.out.dtype != dtype:
+            return "a gathering load moves whole vectors of 8, for a result of their type"
     if isinstance(product.b, Quantized) and (reason := quantized.refusal(product)):
         return reason
     if step is None:

@@ -1,12 +1,13 @@
 """The public functions: each one's signature and checks, and its call of an op."""
 
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
+from grouped_gemm.functional._balance import auxiliary, summed
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
 from grouped_gemm.functional._mlp import mlp
 from grouped_gemm.functional._moe import adapted_moe, moe
 from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
-from grouped_gemm.functional._router import SCORES, Aux, Routing, auxiliary, route
+from grouped_gemm.functional._router import SCORES, Aux, Routing, Rule, route
 from grouped_gemm.functional._sinkhorn import sinkhorn
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "ActivationLike",
     "Aux",
     "Routing",
+    "Rule",
     "adapted_moe",
     "auxiliary",
     "gmm",
@@ -25,6 +27,7 @@ __all__ = [
     "resolve",
     "route",
     "sinkhorn",
+    "summed",
     "unpermute",
     "unpermute_gradients",
 ]

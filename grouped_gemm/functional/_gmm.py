@@ -54,7 +54,7 @@ def gmm(
         if precision is not None:
             note_autocast(b, given)
     elif isinstance(out, Tensor) and out.layout == torch.strided:
-        _check_distinct(out)
+        check.distinct("out", out)
     function = named = None
     if activation is not None:
         function = activations.resolve(activation)
@@ -142,9 +142,3 @@ def _result_shape(
     if bias is not None:
         check.shape("bias", bias, [("E", b.shape[0]), n])
     return [m, n]
-
-
-def _check_distinct(out: Tensor) -> None:
-    for size, stride in zip(out.shape, out.stride(), strict=True):
-        if stride == 0 and size > 1 and out.numel() > 0:
-            raise ValueError(f"out has strides {out.stride()}; expected no elements that overlap")

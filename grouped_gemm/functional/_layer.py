@@ -1,17 +1,20 @@
 """What mlp and moe share: their checks, and their call of the layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import autograd, plan
+from grouped_gemm.autograd import Buffers, GradBuffer
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime.layout import overlaps
 
 
 def run(
@@ -20,9 +23,14 @@ def run(
     activation: ActivationLike,
     backend: str | None,
     precision: str | None,
+    recompute: bool = False,
+    buffers: Buffers | None = None,
 ) -> Tensor:
     """`layer` holds the arguments as they were given."""
     function, x, weights = resolve(activation), layer.x, layer.weights
+    if isinstance(weights, Tensor) and weights.dtype is torch.float64:
+        weights = weights if getattr(x, "dtype", None) is torch.float64 else weights.float()
+        layer = Layer(*(*layer,)[:5], weights, *(*layer,)[6:])
     if isinstance(x, Tensor) and check.autocast_dtype(x) is not None:
         if isinstance(weights, Tensor) and weights.dtype == x.dtype != torch.float64:
             weights = weights.float()
@@ -36,14 +44,69 @@ def run(
     (down, *down_parts), down_packing = as_arguments(given_down)
     tensors = x, up, down, *rest, *up_parts, *down_parts
     named = function if isinstance(function, Activation) else None
-    options = Options(named, backend, packing, down_packing, precision=precision)
-    if named is not None:
+    options = Options(
+        named, backend, packing, down_packing, precision=precision, recompute=bool(recompute)
+    )
+    if named is not None and buffers is None:
         return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
 
     checks(layer, function, options)
-    layer = Layer.of(tensors, options)
-    checked = partial(_activate, function, layer.down.shape[-1])
-    return plan.forward(autograd.Composed(options), layer, checked)[0]
+    if buffers is not None:
+        return _with_buffers(layer, tensors, function, options, buffers)
+    return _composed(function, options, Layer.of(tensors, options))
+
+
+def _composed(function: Callable[[Tensor], Tensor], options: Options, layer: Layer) -> Tensor:
+    def forward() -> Tensor:
+        checked = partial(_activate, function, layer.down.shape[-1])
+        return plan.forward(autograd.Composed(options), layer, checked)[0]
+
+    return checkpoint(forward, use_reentrant=False) if options.recompute else forward()
+
+
+@torch.compiler.disable
+def _with_buffers(
+    layer: Layer, tensors: Sequence[Any], function: Any, options: Options, buffers: Buffers
+) -> Tensor:
+    _check_buffers(layer, buffers)
+    if options.activation is not None:
+        return autograd.layer_with_buffers(tensors, options, buffers)
+    run = partial(_composed, function, options)
+    return autograd.around_composed(run, Layer.of(tensors, options), buffers)
+
+
+def buffers_of(
+    grad_buffers: Sequence[GradBuffer] | None, out: Tensor | None, input_grad_out: Tensor | None
+) -> Buffers | None:
+    if grad_buffers is None and out is None and input_grad_out is None:
+        return None
+    return Buffers((None, None) if grad_buffers is None else grad_buffers, out, input_grad_out)
+
+
+def _check_buffers(layer: Layer, buffers: Buffers) -> None:
+    x, pair = layer.x, buffers.weights
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            f"grad_buffers is a {type(pair).__name__}; expected a pair, for up and down"
+        )
+    for name, weight, given in zip(("up", "down"), layer[1:3], pair, strict=True):
+        if given is not None and not isinstance(weight, Tensor):
+            raise ValueError(
+                f"{name} is quantised, and has no gradient; expected None as its buffer"
+            )
+        if given is not None and not callable(given):
+            check.grad_buffer(name, given, weight.shape, x)
+    for name, given, width in (
+        ("out", buffers.out, layer.down.shape[-2]),
+        ("input_grad_out", buffers.input_grad, x.shape[-1]),
+    ):
+        if given is not None:
+            check.buffer(name, given, (*x.shape[:-1], width), [x.dtype], x.device)
+            if given.dim() != 2 and not given.is_contiguous():
+                raise ValueError(f"{name} is strided; expected a matrix, or a contiguous tensor")
+    inputs = [each for each in layer if isinstance(each, Tensor) and each.numel()]
+    if buffers.out is not None and not x.is_meta and overlaps(buffers.out, inputs):
+        raise ValueError("out overlaps an input; expected memory of its own")
 
 
 def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> Tensor:

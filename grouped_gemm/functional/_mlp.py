@@ -1,11 +1,13 @@
 """mlp: two grouped products with an activation between."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
-from grouped_gemm.functional._layer import check_parameters, check_weights, run
+from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
 from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
@@ -21,6 +23,10 @@ def mlp(
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
     row_weights: Tensor | None = None,
+    grad_buffers: Sequence[GradBuffer] | None = None,
+    recompute: bool = False,
+    out: Tensor | None = None,
+    input_grad_out: Tensor | None = None,
     precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -32,11 +38,16 @@ def mlp(
         down: [E, H, I].
         batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], the weights and
             biases have no E, and down may have any number of rows.
-        row_weights: of x's shape less H; fp32 or of x's type.
+        row_weights: of x's shape less H; fp32, fp64 or of x's type.
+        grad_buffers: for up and down, where the backward pass adds their gradients: a tensor, None,
+            or a function that gets add(buffer, accumulate=True) to call then or later.
+        recompute: keeps only x for the backward pass, which reruns the up product.
+        out, input_grad_out: the memory for the result, and for x's gradient. Autograd works.
         precision: as for gmm.
     """
     layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes)
-    return run(_check, layer, activation, backend, precision)
+    buffers = buffers_of(grad_buffers, out, input_grad_out)
+    return run(_check, layer, activation, backend, precision, recompute, buffers)
 
 
 def _check(layer: Layer, activation: Any, options: Options) -> None:

@@ -1,11 +1,13 @@
 """moe: mlp with the routing around it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
-from grouped_gemm.functional._layer import check_parameters, check_weights, run
+from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
 from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
@@ -21,6 +23,8 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
+    grad_buffers: Sequence[GradBuffer] | None = None,
+    recompute: bool = False,
     precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -29,11 +33,12 @@ def moe(
     Args:
         x: [..., H].
         expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that slot.
-        expert_weights: [..., top_k], fp32 or of x's type.
-        up, down, up_bias, down_bias, activation, precision: as for mlp.
+        expert_weights: [..., top_k], fp32, fp64 or of x's type.
+        up, down, up_bias, down_bias, activation, grad_buffers, recompute, precision: as for mlp.
     """
     layer = Layer(x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids)
-    return run(_check, layer, activation, backend, precision)
+    buffers = buffers_of(grad_buffers, None, None)
+    return run(_check, layer, activation, backend, precision, recompute, buffers)
 
 
 def adapted_moe(layer: Layer, activation: ActivationLike, precision: str | None) -> Tensor:

@@ -1,8 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import Activation, ActivationLike, moe, resolve
+from grouped_gemm.functional import Activation, ActivationLike, mlp, moe, resolve
 from grouped_gemm.nn._parameters import (
     Layer,
     check_counts,
@@ -13,7 +15,73 @@ from grouped_gemm.nn._parameters import (
 )
 
 
-class Experts(Layer):
+class _Mlps(Layer):
+    """The parameters of one MLP, or of a stack of them."""
+
+    down_proj_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        stack: tuple[int, ...],
+        hidden: int,
+        intermediate: int,
+        *,
+        activation: ActivationLike,
+        gated: bool | None,
+        bias: bool,
+        precision: str | None,
+        backend: str | None,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.hidden = hidden
+        self.intermediate = intermediate
+        self.precision = checked_precision(precision)
+        self.backend = backend
+        self.activation = resolve(activation)
+        if isinstance(self.activation, Activation):
+            if gated not in (None, self.activation.gated):
+                raise ValueError(f"gated is {gated}; expected {not gated} for {activation}")
+            gated = self.activation.gated
+
+        def add(name: str, outputs: int, inputs: int) -> None:
+            weight = parameter(*stack, outputs, inputs, device=device, dtype=dtype)
+            offset = parameter(*stack, outputs, device=device, dtype=dtype) if bias else None
+            self.register_parameter(name, weight)
+            self.register_parameter(f"{name}_bias", offset)
+
+        self._up_name = "gate_up_proj" if gated else "up_proj"
+        add(self._up_name, 2 * intermediate if gated else intermediate, hidden)
+        add("down_proj", hidden, intermediate)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset_linear(*self._projection(self._up_name))
+        reset_linear(*self._projection("down_proj"))
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those that mlp and moe share."""
+        up, up_bias = self._projection(self._up_name)
+        down, down_bias = self._projection("down_proj")
+        return {
+            "up": up,
+            "down": down,
+            "up_bias": up_bias,
+            "down_bias": down_bias,
+            "activation": self.activation,
+            "precision": self.precision,
+            "backend": self.backend,
+        }
+
+    def _projection(self, name: str) -> tuple[Tensor, Tensor | None]:
+        return self._fetch(name), getattr(self, f"{name}_bias")
+
+    def _weight_names(self) -> tuple[str, ...]:
+        return self._up_name, "down_proj"
+
+
+class Experts(_Mlps):
     """The experts' MLPs, with transformers' parameter names and shapes.
 
     `gate_up_proj` is [E, 2I, H] (`up_proj` [E, I, H] if there is no gate) and `down_proj` is
@@ -22,8 +90,6 @@ class Experts(Layer):
     Args:
         gated: whether a callable activation halves the width. A named one says so itself.
     """
-
-    down_proj_bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -39,56 +105,29 @@ class Experts(Layer):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
         check_counts(hidden=hidden, intermediate=intermediate, num_experts=num_experts)
-        self.hidden = hidden
-        self.intermediate = intermediate
+        options: Any = {"activation": activation, "gated": gated, "bias": bias}
+        options |= {"precision": precision, "backend": backend, "device": device, "dtype": dtype}
+        super().__init__((num_experts,), hidden, intermediate, **options)
         self.num_experts = num_experts
-        self.precision = checked_precision(precision)
-        self.backend = backend
-        self.activation = resolve(activation)
-        if isinstance(self.activation, Activation):
-            if gated not in (None, self.activation.gated):
-                raise ValueError(f"gated is {gated}; expected {not gated} for {activation}")
-            gated = self.activation.gated
-
-        def add(name: str, outputs: int, inputs: int) -> None:
-            weight = parameter(num_experts, outputs, inputs, device=device, dtype=dtype)
-            offset = parameter(num_experts, outputs, device=device, dtype=dtype) if bias else None
-            self.register_parameter(name, weight)
-            self.register_parameter(f"{name}_bias", offset)
-
-        self._up_name = "gate_up_proj" if gated else "up_proj"
-        add(self._up_name, 2 * intermediate if gated else intermediate, hidden)
-        add("down_proj", hidden, intermediate)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        reset_linear(*self._projection(self._up_name))
-        reset_linear(*self._projection("down_proj"))
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        up, up_bias = self._projection(self._up_name)
-        down, down_bias = self._projection("down_proj")
-        return moe(
-            x,
-            expert_ids,
-            expert_weights,
-            up,
-            down,
-            up_bias=up_bias,
-            down_bias=down_bias,
-            activation=self.activation,
-            precision=self.precision,
-            backend=self.backend,
-        )
-
-    def _projection(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return self._fetch(name), getattr(self, f"{name}_bias")
-
-    def _weight_names(self) -> tuple[str, ...]:
-        return self._up_name, "down_proj"
+        return moe(x, expert_ids, expert_weights, **self._arguments())
 
     def extra_repr(self) -> str:
         names = "hidden", "intermediate", "num_experts", "activation"
         return describe(self, *names, bias=self.down_proj_bias)
+
+
+class SharedExperts(_Mlps):
+    """One MLP that every token passes through. Its parameters are as those of Experts, less E."""
+
+    def __init__(self, hidden: int, intermediate: int, **options: Any) -> None:
+        check_counts(shared_intermediate=intermediate)
+        super().__init__((), hidden, intermediate, **options)
+
+    def forward(self, x: Tensor, row_weights: Tensor | None = None) -> Tensor:
+        return mlp(x, row_weights=row_weights, **self._arguments())
+
+    def extra_repr(self) -> str:
+        return describe(self, "hidden", "intermediate", "activation", bias=self.down_proj_bias)

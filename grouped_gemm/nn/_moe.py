@@ -1,16 +1,23 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
 from grouped_gemm.functional import ActivationLike, Aux, auxiliary
-from grouped_gemm.nn._experts import Experts
+from grouped_gemm.nn._experts import Experts, SharedExperts
 from grouped_gemm.nn._router import Router
+from grouped_gemm.runtime.checks import weight_dtype
 
 
 class MoE(nn.Module):
     """A mixture-of-experts layer: `gate`, a Router, and `experts`, whose options it passes on.
 
     `gate` may be replaced by any module that returns a Routing.
+
+    Args:
+        shared_intermediate: adds `shared_experts`, an MLP of that width for every token.
+        shared_gate: weighs that by the sigmoid of `shared_expert_gate`, a Linear of one output.
     """
 
     def __init__(
@@ -26,12 +33,21 @@ class MoE(nn.Module):
         score: str = "softmax",
         renormalize: bool = True,
         selection_bias: bool = False,
+        scale: float = 1.0,
+        num_groups: int | None = None,
+        top_groups: int | None = None,
+        group_top_k: int = 2,
+        shared_intermediate: int = 0,
+        shared_gate: bool = False,
         precision: str | None = None,
         backend: str | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if shared_gate and not shared_intermediate:
+            raise ValueError("shared_gate is True; expected a shared_intermediate with it")
+        place: Any = {"device": device, "dtype": dtype}
         self.gate: nn.Module = Router(
             hidden,
             num_experts,
@@ -39,24 +55,66 @@ class MoE(nn.Module):
             score=score,
             renormalize=renormalize,
             selection_bias=selection_bias,
-            device=device,
-            dtype=dtype,
+            scale=scale,
+            num_groups=num_groups,
+            top_groups=top_groups,
+            group_top_k=group_top_k,
+            **place,
         )
-        self.experts = Experts(
-            hidden,
-            intermediate,
-            num_experts,
-            activation=activation,
-            gated=gated,
-            bias=bias,
-            precision=precision,
-            backend=backend,
-            device=device,
-            dtype=dtype,
-        )
+        options: Any = {"activation": activation, "gated": gated, "bias": bias}
+        options |= {"precision": precision, "backend": backend, **place}
+        self.experts = Experts(hidden, intermediate, num_experts, **options)
+        if shared_intermediate:
+            self.shared_experts = SharedExperts(hidden, shared_intermediate, **options)
+        if shared_gate:
+            self.shared_expert_gate = nn.Linear(hidden, 1, bias=False, **place)
 
-    def forward(self, x: Tensor, *, return_aux: bool = False) -> Tensor | tuple[Tensor, Aux]:
-        """x [..., H] -> [..., H], and with return_aux the losses and the load."""
-        routing = self.gate(x)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        return_aux: bool = False,
+        padding_mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        balance_by_sequence: bool = False,
+        balance_group: Any = None,
+    ) -> Tensor | tuple[Tensor, Aux]:
+        """x [..., H] -> [..., H], and with return_aux the losses and the load.
+
+        Args:
+            padding_mask, expert_ids: as for Router. A padding token gives zeros.
+            balance_by_sequence: takes the balancing loss of each [tokens, H] of x, and their mean.
+            balance_group: a process group over which that loss sums its counts.
+        """
+        given = {"padding_mask": padding_mask, "expert_ids": expert_ids}
+        routing = self.gate(x, **{name: each for name, each in given.items() if each is not None})
         y = self.experts(x, routing.expert_ids, routing.expert_weights)
-        return (y, auxiliary(routing)) if return_aux else y
+        if "shared_experts" in self._modules:
+            y = y + self._shared(x, padding_mask)
+        if not return_aux:
+            return y
+        score = getattr(self.gate, "score", "sigmoid")
+        return y, auxiliary(routing, score, balance_by_sequence, balance_group)
+
+    def _shared(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
+        weights = None
+        if padding_mask is not None:
+            x, weights = x.masked_fill(padding_mask.unsqueeze(-1), 0), (~padding_mask).float()
+        if "shared_expert_gate" in self._modules:
+            logits = self.shared_expert_gate(x).squeeze(-1)
+            gate = logits.to(weight_dtype(logits.dtype)).sigmoid()
+            weights = gate if weights is None else gate * weights
+        return self.shared_experts(x, weights)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Takes transformers' names too, for the selection bias and a shared SwiGLU."""
+        theirs = f"{prefix}gate.e_score_correction_bias"
+        if theirs in state and getattr(self.gate, "selection_bias", None) is not None:
+            state[f"{prefix}gate.selection_bias"] = state.pop(theirs)
+        for name in ("shared_expert", "shared_experts"):
+            keys = [f"{prefix}{name}.{part}_proj.weight" for part in ("gate", "up", "down")]
+            if "shared_experts" in self._modules and all(key in state for key in keys):
+                gate, up, down = map(state.pop, keys)
+                state[f"{prefix}shared_experts.gate_up_proj"] = torch.cat([gate, up])
+                state[f"{prefix}shared_experts.down_proj"] = down
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
-from grouped_gemm.nn._experts import Experts
+from grouped_gemm.nn._experts import Experts, SharedExperts
 from grouped_gemm.nn._linear import GroupedLinear
 from grouped_gemm.quant import QuantizedWeight, check_format, quantize
 
-_LAYERS = (Experts, GroupedLinear, FusedDense, FusedDenseGeluDense)
+_LAYERS = (Experts, SharedExperts, GroupedLinear, FusedDense, FusedDenseGeluDense)
 M = TypeVar("M", bound=nn.Module)
 
 

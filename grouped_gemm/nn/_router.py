@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -5,21 +6,30 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import SCORES, Routing, route
+from grouped_gemm.functional import SCORES, Routing, Rule, route, summed
 from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
+from grouped_gemm.runtime import checks as check
 
 
 class Router(nn.Module):
     """Scores the experts in fp32 with `weight` [E, H], and picks each token's top k.
 
     Args:
-        score: "softmax" or "sigmoid".
+        score: "softmax", "sigmoid" or "sqrt_softplus".
         renormalize: scales each token's k weights to sum to 1.
+        scale: multiplies the weights after that.
+        num_groups, top_groups, group_top_k: cuts the experts into that many runs, and lets a token
+            choose only from its best top_groups. A run counts as the sum of its best group_top_k.
         selection_bias: adds an fp32 buffer [E] of that name, which is added to the scores for the
-            choice of experts and not for their weights. It starts at zero; the trainer updates it.
+            choice of experts and not for their weights. It starts at zero.
     """
 
     selection_bias: Tensor | None
+    # For a pickle that has none of these.
+    scale: float = 1.0
+    num_groups: int | None = None
+    top_groups: int | None = None
+    group_top_k: int = 2
 
     def __init__(
         self,
@@ -30,6 +40,10 @@ class Router(nn.Module):
         score: str = "softmax",
         renormalize: bool = True,
         selection_bias: bool = False,
+        scale: float = 1.0,
+        num_groups: int | None = None,
+        top_groups: int | None = None,
+        group_top_k: int = 2,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -37,13 +51,18 @@ class Router(nn.Module):
         check_counts(hidden=hidden, num_experts=num_experts, top_k=top_k)
         if not 1 <= top_k <= num_experts:
             raise ValueError(f"top_k is {top_k}; expected 1 to num_experts = {num_experts}")
-        if score not in SCORES:
+        if not isinstance(scale, int | float) or not 0 < scale < math.inf:
+            raise ValueError(f"scale is {scale!r}; expected a finite number over 0")
+        _check_groups(num_experts, top_k, num_groups, top_groups, group_top_k)
+        if not isinstance(score, str) or score not in SCORES:
             raise ValueError(f"score is {score!r}; expected one of {', '.join(SCORES)}")
         self.hidden = hidden
         self.num_experts = num_experts
         self.top_k = top_k
         self.score = score
         self.renormalize = renormalize
+        self.scale = scale
+        self.num_groups, self.top_groups, self.group_top_k = num_groups, top_groups, group_top_k
         self.weight = parameter(num_experts, hidden, device=device, dtype=dtype)
         bias = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("selection_bias", bias if selection_bias else None)
@@ -54,8 +73,30 @@ class Router(nn.Module):
         if self.selection_bias is not None:
             self.selection_bias.zero_()
 
-    def forward(self, x: Tensor) -> Routing:
-        return route(x, self.weight, self.top_k, self.score, self.renormalize, self.selection_bias)
+    def forward(
+        self, x: Tensor, *, padding_mask: Tensor | None = None, expert_ids: Tensor | None = None
+    ) -> Routing:
+        """A token where padding_mask is True gets the id -1. expert_ids replays a routing."""
+        groups = self.num_groups, self.top_groups, self.group_top_k
+        rule = Rule(self.top_k, self.score, self.renormalize, self.scale, *groups)
+        return route(x, self.weight, rule, self.selection_bias, padding_mask, expert_ids)
+
+    @torch.no_grad()
+    def update_selection_bias(
+        self, tokens_per_expert: Tensor, rate: float = 1e-3, *, group: Any = None
+    ) -> None:
+        """Raises it by `rate` for each expert under the mean load, and lowers it for those over.
+
+        Call it once a step, with that step's counts. It sums them over `group`, a process group.
+        """
+        if self.selection_bias is None:
+            raise ValueError("the router has no selection_bias; expected selection_bias=True")
+        check.tensor("tokens_per_expert", tokens_per_expert, (*check.INTEGERS, *check.FLOATS))
+        check.shape("tokens_per_expert", tokens_per_expert, [("E", self.num_experts)])
+        if not 0 <= rate < math.inf:
+            raise ValueError(f"rate is {rate}; expected a finite number from 0 up")
+        counts = summed(tokens_per_expert.to(self.selection_bias.device, torch.float64), group)
+        self.selection_bias += rate * (counts.sum() - self.num_experts * counts).sign()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
         # The bias follows moves but not casts: its small updates would vanish in 16 bits.
@@ -72,7 +113,28 @@ class Router(nn.Module):
             self.selection_bias = self.selection_bias.float()
 
     def extra_repr(self) -> str:
-        return (
-            f"hidden={self.hidden}, num_experts={self.num_experts}, top_k={self.top_k}, "
-            f"score={self.score!r}, renormalize={self.renormalize}"
+        names = ["hidden", "num_experts", "top_k", "score", "renormalize"]
+        names += ["scale"] * (self.scale != 1)
+        names += ["num_groups", "top_groups", "group_top_k"] * (self.num_groups is not None)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+def _check_groups(
+    experts: int, top_k: int, num_groups: int | None, top_groups: int | None, group_top_k: int
+) -> None:
+    if num_groups is None and top_groups is None:
+        return
+    if num_groups is None or top_groups is None:
+        raise ValueError("only one of num_groups and top_groups is given; expected both or neither")
+    check_counts(num_groups=num_groups, top_groups=top_groups, group_top_k=group_top_k)
+    if num_groups == 0 or experts % num_groups:
+        raise ValueError(
+            f"num_groups is {num_groups}; expected a divisor of num_experts = {experts}"
         )
+    least = -(-top_k * num_groups // experts)
+    if not least <= top_groups <= num_groups:
+        raise ValueError(
+            f"top_groups is {top_groups}; expected {least} to {num_groups}, to hold top_k experts"
+        )
+    if group_top_k == 0:
+        raise ValueError("group_top_k is 0; expected 1 or more")

@@ -6,6 +6,8 @@ from grouped_gemm.plan._layer import (
     DIFFERENTIABLE,
     LAYER,
     LAYER_BACKWARD,
+    LAYER_BACKWARD_INTO,
+    LAYER_INTO,
     Kept,
     Layer,
     forward,
@@ -14,7 +16,7 @@ from grouped_gemm.plan._layer import (
 )
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._rules import default_backends, forced_backend
-from grouped_gemm.plan._single import CAST, MOVE, PRODUCT, SORT, MoveInputs, ProductInputs
+from grouped_gemm.plan._single import CAST, MOVE, OUTER, PRODUCT, SORT, MoveInputs, ProductInputs
 from grouped_gemm.plan._spec import Options, Schedule, Spec
 
 __all__ = [
@@ -22,7 +24,10 @@ __all__ = [
     "DIFFERENTIABLE",
     "LAYER",
     "LAYER_BACKWARD",
+    "LAYER_BACKWARD_INTO",
+    "LAYER_INTO",
     "MOVE",
+    "OUTER",
     "PRODUCT",
     "SORT",
     "Kept",

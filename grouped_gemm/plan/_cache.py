@@ -15,7 +15,7 @@ from grouped_gemm import runtime
 from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._runner import Runner
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, Spec
-from grouped_gemm.runtime.layout import ALIGNMENT
+from grouped_gemm.runtime.layout import ALIGNMENT, overlaps
 from grouped_gemm.steps import ROWS
 
 MOST_SPECS = 1024
@@ -84,7 +84,7 @@ def find(
         dims,
         keep := trains and torch.is_grad_enabled() if eager else keep,
         spare,
-        out is not None and _overlaps(out, tensors[:-1]),
+        out is not None and overlaps(out, tensors[:-1]),
         operands[0][0] is torch.float32 and runtime.allows_tf32(torch.float32),
         torch._C._get_deterministic_algorithms(),
         runtime.variable(b"GROUPED_GEMM_BACKEND"),
@@ -138,18 +138,6 @@ def _plan(key: tuple[Any, ...], rows: int) -> Runner:
 
 def _line_strides(x: Tensor, columns: Sequence[int] | None) -> tuple[int, ...] | None:
     return x.stride() if x.dim() == 2 and columns and len(columns) == x.stride(1) == 1 else None
-
-
-def _overlaps(out: Tensor, inputs: Sequence[Tensor | None]) -> bool:
-    """Whether it might."""
-
-    def span(x: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-    start, end = span(out)
-    spans = (span(x) for x in inputs if x is not None)
-    return any(other_start < end and start < other_end for other_start, other_end in spans)
 
 
 @functools.cache

@@ -58,7 +58,9 @@ class Chooser:
         refusal = rules.against_step_kernels(machine, self.forced) or passes.unavailability(machine)
         self.passes = passes.Passes(self.builder, machine, refusal)
         self.warnings: list[str] = []
-        self._weights = {use.place: use for use in spec.schedule.weights(spec.options)}
+        uses = spec.schedule.weights(spec.options)
+        self._weights = {use.place for use in uses}
+        self._copies = {(use.place, use.transposed): use.copy for use in uses}
         self._gathered: dict[Value, Value] = {}
         self._sizes: dict[bool, Value] = {}  # by whether they are on the host
 
@@ -92,6 +94,9 @@ class Chooser:
             self._gathered[tokens] = self.passes.gather(tokens, routing.rows)
         return self._gathered.get(tokens, tokens)
 
+    def gathered_already(self, tokens: Value) -> Value | None:
+        return self._gathered.get(tokens)
+
     def combine(self, ordered: Value, routing: Routing, row_weights: Value | None) -> Value:
         return self.passes.combine(ordered, routing.rows, row_weights, by_row=True)
 
@@ -116,8 +121,10 @@ class Chooser:
         dtype: torch.dtype | None = None,
         routing: Routing | None = None,
         adapter: Any = None,
+        out: Value | None = None,
     ) -> Value:
-        out = self.builder.empty((ROWS if routing else a.shape[0], b.shape[-1]), dtype or a.dtype)
+        shape = ROWS if routing else a.shape[0], b.shape[-1]
+        out = out or self.builder.empty(shape, dtype or a.dtype)
         bias = bias and _stack(bias, 2)
         self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, adapter=adapter))
         return out
@@ -129,9 +136,15 @@ class Chooser:
         return self.product(a, b, sizes, routing=routing)
 
     def outer(
-        self, a: Value, b: Value, sizes: Value | None, out: Value, routing: Routing | None
+        self,
+        a: Value,
+        b: Value,
+        sizes: Value | None,
+        out: Value,
+        routing: Routing | None,
+        accumulate: bool = False,
     ) -> Value:
-        self.multiply(Product(a, b, sizes, _stack(out), trans_a=True, gather=routing))
+        self.multiply(Product(a, b, sizes, _stack(out), None, True, accumulate, routing))
         return out
 
     def activated(
@@ -149,7 +162,8 @@ class Chooser:
         """Gives the pre-activation too, if it is to be kept."""
         rows, width, dtype = ROWS if routing else a.shape[0], b.shape[-1], dtype or a.dtype
         out = self.builder.empty((rows, width // (1 + activation.gated)), dtype)
-        pre = self.builder.empty((rows, width), dtype) if self.spec.keep else None
+        keeps = self.spec.keep and not self.spec.options.recompute
+        pre = self.builder.empty((rows, width), dtype) if keeps else None
         step, bias = Activate(activation, row_weights, pre), bias and _stack(bias, 2)
         self.multiply(
             Product(a, _stack(b), sizes, out, bias, gather=routing, epilogue=step, adapter=adapter)
@@ -171,7 +185,8 @@ class Chooser:
         adapter: Any,
     ) -> Value:
         """The pre-activation's gradient, which takes its place if that is spare."""
-        out = step.pre if self.spec.spare else self.builder.empty(step.pre.shape, a.dtype)
+        spare = self.spec.spare or self.spec.options.recompute
+        out = step.pre if spare else self.builder.empty(step.pre.shape, a.dtype)
         self.multiply(
             Product(a, _stack(b), sizes, out, gather=routing, epilogue=step, adapter=adapter)
         )
@@ -196,9 +211,15 @@ class Chooser:
         name = self._fp8_backend(dtype)
         if name is None or self.builder.is_empty(weight):
             return None
-        use, inputs = self._weights.get(weight.buffer), self.spec.values()
-        if use is not None and inputs[use.copy] is not None:
-            return fp8.holding(_stack(weight), *inputs[use.copy : use.copy + 2])
+        inputs = self.spec.values()
+        given: Any = inputs[weight.buffer]
+        transposed = (weight.shape[-2:], weight.strides[-2:]) != (
+            given.shape[-2:],
+            given.strides[-2:],
+        )
+        place = self._copies.get((weight.buffer, transposed))
+        if place is not None and inputs[place] is not None:
+            return fp8.holding(_stack(weight), *inputs[place : place + 2])
         return fp8.cast_weight(self.builder, _stack(weight), by_kernel=name == "hopper")
 
     def multiply(self, product: Product) -> None:
@@ -208,7 +229,10 @@ class Chooser:
             product = self._in_fp8(product)
         builder, is_quantized = self.builder, isinstance(product.b, Quantized)
         named = self.spec.options.backend not in (None, "torch")
-        if product.sizes is None and not is_quantized and not named:
+        plain = not (is_quantized or product.accumulate)
+        if product.trans_a and product.out.dtype != product.a.dtype:
+            plain = False
+        if product.sizes is None and plain and not named:
             return self._multiply_dense(product)
         name = self._backend(product)
         if is_quantized and not product.b.transposed and name != "torch":

@@ -78,7 +78,7 @@ def _stages(builder: Builder, outputs: list[int]) -> Iterator[Stage]:
         else:
             allocates = [builder.buffers[i] for i in sorted(new - done)]
             yield Stage(allocates, run, _regions(builder, run, new & done), sorted(done - new))
-    if untouched := set(outputs).difference(*uses):
+    if untouched := set(outputs).intersection(builder.buffers).difference(*uses):
         yield Stage([builder.buffers[i] for i in sorted(untouched)], [], {}, [])
 
 

@@ -30,7 +30,7 @@ class Runner:
             run = work if isinstance(work, Run) else None
             program = None
             if work and isinstance(work, list):
-                program = make_program(work, temporaries, device)
+                program = make_program(work, temporaries, device, spec.options.reserved_sms)
             self._stages.append((list(map(_allocation, allocates)), program, run, frees))
 
     def __call__(

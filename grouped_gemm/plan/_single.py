@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
-from grouped_gemm.steps import ROWS, TOKENS, Product
+from grouped_gemm.steps import ROWS, TOKENS, Product, Routing
 
 
 class ProductInputs(NamedTuple):
@@ -63,6 +63,14 @@ def _move(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
     return [steps.passes.dots(tokens, ordered, rows)]
 
 
+def _outer(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    """A weight's gradient into `out`. With slots, `a` holds the tokens."""
+    a, b, sizes, slots, rows, out = values
+    routing = slots and Routing(*map(steps.builder.contiguous, (slots, rows)))
+    steps.outer(a, b, sizes, out, routing, options.accumulate)
+    return []
+
+
 def _cast(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
     """The FP8 copy of a weight, if products with that `x` would use one."""
     x, plain = values
@@ -76,14 +84,22 @@ def _weights(options: Options) -> list[WeightUse]:
     return [] if options.trans_a else [use]
 
 
-_PLAIN, _OUTER = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
+_PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
 PRODUCT = Schedule(
     "product",
     ProductInputs._fields,
-    lambda _, options: _OUTER if options.trans_a else _PLAIN,
+    lambda _, options: _TRANS_A if options.trans_a else _PLAIN,
     _product,
     has_out=True,
     weights=_weights,
+)
+_SORTED, _ROUTED = ((TOKENS, count, FIXED, ROWS, SLOTS, FIXED) for count in (TOKENS, ROWS))
+OUTER = Schedule(
+    "outer",
+    ("a", "b", "sizes", "slots", "rows", "out"),
+    lambda inputs, _: _SORTED if inputs[3] is None else _ROUTED,
+    _outer,
+    has_out=True,
 )
 CAST = Schedule("cast", ("x", "weight"), lambda *_: (TOKENS, FIXED), _cast)
 SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)

@@ -31,13 +31,16 @@ class Options(NamedTuple):
     owned: bool = True  # whether each sorted row belongs to a slot
     experts: int = 0  # to sort by
     precision: str | None = None  # of the products by a weight
+    recompute: bool = False  # the pre-activation, in place of keeping it
+    defers: tuple[bool, ...] | None = None  # whether up's and down's gradients are left to OUTER
+    reserved_sms: int = 0
 
 
 class WeightUse(NamedTuple):
     """An input that is a weight, and how an op multiplies by it."""
 
     place: int
-    copy: int  # this input and the next are free beside a plain weight, and may hold its FP8 copy
+    copy: int  # this input and the next are free if the weight is plain, and may hold its FP8 copy
     transposed: bool  # the product sums over the weight's rows
 
 

@@ -27,6 +27,8 @@ class Shaped(Protocol):
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if hasattr(value, "placements"):
+        raise TypeError(f"{name} is a DTensor; expected this rank's part of it, from to_local()")
     if value.dtype not in dtypes:
         expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
         raise TypeError(f"{name} is {value.dtype}; expected {expected}")
@@ -56,6 +58,28 @@ def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) 
 def device(name: str, value: Shaped, expected: torch.device) -> None:
     if value.device != expected:
         raise ValueError(f"{name} is on {value.device}; expected {expected}, like the first input")
+
+
+def distinct(name: str, out: Tensor) -> None:
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if stride == 0 and size > 1 and out.numel() > 0:
+            raise ValueError(
+                f"{name} has strides {out.stride()}; expected no elements that overlap"
+            )
+
+
+def buffer(
+    name: str, value: Tensor, sizes: Sequence[int], dtypes: Sequence[torch.dtype], on: torch.device
+) -> None:
+    tensor(name, value, dtypes)
+    device(name, value, on)
+    if value.shape != tuple(sizes):
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(sizes)}")
+    distinct(name, value)
+
+
+def grad_buffer(name: str, value: Tensor, sizes: Sequence[int], x: Tensor) -> None:
+    buffer(f"{name}'s buffer", value, sizes, result_types(x.dtype), x.device)
 
 
 def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:

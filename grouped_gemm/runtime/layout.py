@@ -68,3 +68,15 @@ def padded(x: Tensor, *amounts: int) -> Tensor:
     result = x.new_zeros([size + end for size, end in zip(x.shape, ends, strict=True)])
     result[tuple(slice(size) for size in x.shape)] = x
     return result
+
+
+def overlaps(out: Tensor, inputs: Sequence[Tensor | None]) -> bool:
+    """Whether it might."""
+
+    def span(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+    start, end = span(out)
+    spans = (span(x) for x in inputs if x is not None)
+    return any(other_start < end and start < other_end for other_start, other_end in spans)

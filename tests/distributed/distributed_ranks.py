@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from grouped_gemm import keep_fp8_weights, nn
+from grouped_gemm import keep_fp8_weights, mlp, nn
 from grouped_gemm.distributed import _exchange, clip_grad_norm_, shard_experts
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
@@ -77,6 +77,9 @@ _exchange.Route.agree = lambda *arguments: routes.append(agree(*arguments)) or r
 layer(torch.randn(5, 16, device=DEVICE))
 assert [route.sent for route, _ in routes] == [[5] + [0] * (RANKS - 1)]
 
+with pytest.raises(TypeError, match=r"up is a DTensor; .* to_local\(\)"):
+    x = torch.ones(8, 16, device=DEVICE)
+    mlp(x, layer.experts.gate_up_proj, layer.experts.down_proj, torch.ones(8, dtype=torch.int32))
 with pytest.raises(TypeError, match="shard the experts once"):
     shard_experts(layer, mesh)
 if RANKS > 1:
@@ -84,6 +87,16 @@ if RANKS > 1:
         ValueError, match=f"has 7 experts; expected a multiple of the mesh's {RANKS}"
     ):
         shard_experts(nn.MoE(16, 8, 7, 2), mesh)
+
+# With summed counts and as many tokens each, the ranks' mean loss is that of the whole batch.
+plain, x = make_layer(), torch.randn(RANKS, 9, 16, device=DEVICE)
+expected = plain(x, return_aux=True)[1]
+aux = plain(x[RANK], return_aux=True, balance_group=dist.group.WORLD)[1]
+dist.all_reduce(loss := aux.load_balancing_loss.detach() / RANKS)
+close(loss, expected.load_balancing_loss)
+plain.gate.update_selection_bias(aux.tokens_per_expert, 1, group=dist.group.WORLD)
+load = expected.tokens_per_expert.float()
+close(plain.gate.selection_bias, (load.mean() - load).sign())
 
 # FSDP2 gathers each layer's weights anew for each pass, into memory that another's had.
 layers = torch.nn.Sequential(*(make_layer(seed) for seed in range(3))).bfloat16()

@@ -237,3 +237,21 @@ def test_another_gpu_runs_its_usual_products_and_says_so(machine, format):
     found = layer_plans(machine, format=format, precision="fp8")
     assert list(map(names, found)) == list(map(names, layer_plans(machine, format=format)))
     assert any("although precision is 'fp8'" in text for text in found[0].warnings)
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_a_gradient_buffer_is_added_to_by_its_product(sm, dtype):
+    buffers = meta(8, 1024, 256, dtype=dtype), meta(8, 256, 512, dtype=dtype)
+    backward, *products = layer_plans(
+        gpu(sm), grad_buffers=buffers, backend="cutlass" if sm == 100 else None
+    )
+    assert not any(x.shape[0] == 8 and len(x.shape) == 3 for x in backward.buffers.values())
+    assert len(products) == 2
+    for each in products:
+        *before, product = each.instructions()
+        assert product.arguments["accumulate"]
+        assert product.arguments["out"].buffer == len(each.spec.operands) - 1
+        assert [step.name for step in before] == ["gather"] * (dtype == FP32)
+        if runtime.machine(torch.device("cpu")).has("hopper.product"):
+            assert Runner(each).rows == each.rows

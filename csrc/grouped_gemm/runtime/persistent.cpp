@@ -13,7 +13,8 @@ namespace {
 int resident_clusters(const void* function, const cudaLaunchConfig_t& config, const Queue& queue) {
   static std::mutex mutex;
   static std::map<std::tuple<const void*, int, int, size_t>, int> known;
-  const int device = queue.device, sms = queue.sms;
+  const int device = queue.device;
+  const int sms = std::max<int>(queue.sms - queue.reserved_sms, config.gridDim.x);
   std::lock_guard lock(mutex);
   int& clusters = known[{function, device, sms, config.dynamicSmemBytes}];
   if (clusters == 0) {

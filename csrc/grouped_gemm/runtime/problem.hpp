@@ -65,6 +65,8 @@ struct Queue {
   int device;
   void* stream;
   int sms;  // that it may use: a green context's streams have only its share
+  // Of those, for other kernels. Only a persistent kernel's grid heeds it, so that no bit changes.
+  int reserved_sms;
 };
 
 // An operand that holds tokens: its row i is row slots[i] / top_k. Null slots mean no gather.
