@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -210,3 +211,11 @@ def opcheck(op, tensors, rows=None, **options):
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, **options)
+
+
+def torchrun(ranks, *arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    run = python(*launch, "--nproc-per-node", ranks, *arguments, env=env, timeout=240)
+    assert run.returncode == 0, run.stderr
+    return run.stdout

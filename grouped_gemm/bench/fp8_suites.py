@@ -13,19 +13,13 @@ from grouped_gemm.bench import fp8_peers, layer
 from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decoder
 from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
-from grouped_gemm.bench.timing import graphed, race
+from grouped_gemm.bench.timing import race, race_graphs
 from grouped_gemm.bench.workloads import Workload
 
 MICROBATCHES = 8
 _SCALES = {"channels": None, "blocks": 128}
 _verify = partial(verify, share=1 / 4)
 Calls = dict[str, Callable[[], object]]
-
-
-def _race(calls: Calls, settings: Settings) -> dict[str, float]:
-    if settings.device.type == "cuda":
-        calls = {name: graphed([call]) for name, call in calls.items()}
-    return race(calls, settings.method, settings.device)
 
 
 def _contenders(
@@ -60,7 +54,13 @@ def _product(workload: Workload, case: str, n: int, k: int, settings: Settings) 
         calls[name] = peer.run
 
     absent = admit({name: partial(enter, name) for name in fp8_peers.PEERS if settings.peers})
-    return Result(workload.name, case, 2 * workload.rows * n * k, _race(calls, settings), absent)
+    return Result(
+        workload.name,
+        case,
+        2 * workload.rows * n * k,
+        race_graphs(calls, settings.method, settings.device),
+        absent,
+    )
 
 
 def _forward(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -71,7 +71,9 @@ def _forward(workload: Workload, settings: Settings) -> Iterator[Result]:
         calls[name] = call = partial(function, *inputs[:3], *weights)
         _verify(name, [call()], [expected])
     flops = 6 * workload.rows * workload.hidden * workload.intermediate
-    yield Result(workload.name, "forward", flops, _race(calls, settings))
+    yield Result(
+        workload.name, "forward", flops, race_graphs(calls, settings.method, settings.device)
+    )
 
 
 def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -115,7 +117,13 @@ def _step(workload: Workload, settings: Settings) -> Iterator[Result]:
             name: 10 * error for name, error in errors.items()
         }
     }
-    yield Result(workload.name, "step", flops, _race(calls, settings), details=details)
+    yield Result(
+        workload.name,
+        "step",
+        flops,
+        race_graphs(calls, settings.method, settings.device),
+        details=details,
+    )
 
 
 def _percent_off(result: Tensor, expected: Tensor) -> float:

@@ -18,6 +18,7 @@ from grouped_gemm.bench import (
     layer_suite,
     model_suite,
     quantized_suites,
+    trainer_suite,
 )
 from grouped_gemm.bench.layer import GROUP_SIZES
 from grouped_gemm.bench.suite import AUTO
@@ -36,6 +37,7 @@ SUITES = {
     for suite in (
         gemm_suite.SUITE,
         layer_suite.SUITE,
+        trainer_suite.SUITE,
         model_suite.SUITE,
         model_suite.GENERATE,
         model_suite.LORA,

@@ -42,6 +42,15 @@ def race(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def race_graphs(
+    contenders: Mapping[str, Callable[[], object]], method: Method, device: torch.device
+) -> dict[str, float]:
+    """On a GPU, each from a CUDA graph."""
+    if device.type == "cuda":
+        return race({name: graphed([call]) for name, call in contenders.items()}, method, device)
+    return race(contenders, method, device)
+
+
 def graphed(calls: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
     """Replays each call from a CUDA graph of its own."""
     calls[0]()

@@ -104,7 +104,9 @@ def _check_buffers(layer: Layer, buffers: Buffers) -> None:
             check.buffer(name, given, (*x.shape[:-1], width), [x.dtype], x.device)
             if given.dim() != 2 and not given.is_contiguous():
                 raise ValueError(f"{name} is strided; expected a matrix, or a contiguous tensor")
-    inputs = [each for each in layer if isinstance(each, Tensor) and each.numel()]
+    # The down product writes it, when x is needed only for the backward pass.
+    needed = layer if torch.is_grad_enabled() else layer[1:]
+    inputs = [each for each in needed if isinstance(each, Tensor) and each.numel()]
     if buffers.out is not None and not x.is_meta and overlaps(buffers.out, inputs):
         raise ValueError("out overlaps an input; expected memory of its own")
 

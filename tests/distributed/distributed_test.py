@@ -1,23 +1,14 @@
 """Expert parallelism, in real processes. distributed_ranks.py has the checks."""
 
 import json
-import os
 import re
 
 import pytest
 import torch
 
-from support import ROOT, python
+from support import ROOT, torchrun
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="its FSDP2 sums over gloo")
-
-
-def torchrun(ranks, *arguments):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    run = python(*launch, "--nproc-per-node", ranks, *arguments, env=env, timeout=240)
-    assert run.returncode == 0, run.stderr
-    return run.stdout
 
 
 def test_four_two_and_one_ranks_match_one_process_and_share_a_checkpoint(tmp_path):

@@ -1,0 +1,17 @@
+"""Each trainer's own experts against ours, in real processes. .ci/trainers installs them."""
+
+import importlib.util
+
+import pytest
+
+from support import torchrun
+
+TRAINERS = {"torchtitan": "torchtitan", "megatron": "megatron", "olmo": "olmo_core"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_it_trains_as_on_its_own_experts(trainer, ranks, tmp_path):
+    if importlib.util.find_spec(TRAINERS[trainer]) is None:
+        pytest.skip(f"needs {TRAINERS[trainer]}")
+    assert torchrun(ranks, f"tests/trainers/{trainer}_ranks.py", tmp_path).count("passed") == ranks
