@@ -56,7 +56,7 @@ def _router(plain: Step, workload: Workload) -> Pair:
     def whole() -> tuple[Tensor, ...]:
         y, aux = block(x, return_aux=True)
         results = y, aux.load_balancing_loss + aux.z_loss
-        return torch.autograd.grad(results, leaves, (plain.grad, None))  # type: ignore[arg-type]
+        return torch.autograd.grad(results, leaves, (plain.grad, None))
 
     with torch.no_grad():
         given = Step(moe, [x, *block.gate(x)[:2], up, down], plain.grad)
