@@ -1,7 +1,13 @@
 """Modules: the parameters of the ops, and their initialisation."""
 
 from grouped_gemm.functional import Aux, Routing
-from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
+from grouped_gemm.nn._dense import (
+    FusedDense,
+    FusedDenseGeluDense,
+    dense_no_bias_function,
+    fused_dense_function,
+    fused_dense_gelu_dense_function,
+)
 from grouped_gemm.nn._experts import Experts
 from grouped_gemm.nn._linear import GroupedLinear
 from grouped_gemm.nn._moe import MoE
@@ -18,6 +24,9 @@ __all__ = [
     "MoE",
     "Router",
     "Routing",
+    "dense_no_bias_function",
+    "fused_dense_function",
+    "fused_dense_gelu_dense_function",
     "quantize_module",
     "reset_linear",
 ]

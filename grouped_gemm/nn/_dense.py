@@ -1,4 +1,4 @@
-"""Dense layers, with the arguments and the parameter names of apex's."""
+"""Dense layers, with the arguments and the parameter names of apex's; and its functions."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,20 @@ from torch.types import Device
 
 from grouped_gemm.functional import linear, mlp
 from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
+
+
+def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return linear(input, weight, bias)
+
+
+def dense_no_bias_function(input: Tensor, weight: Tensor) -> Tensor:
+    return linear(input, weight)
+
+
+def fused_dense_gelu_dense_function(
+    input: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor
+) -> Tensor:
+    return mlp(input, weight1, weight2, up_bias=bias1, down_bias=bias2, activation="gelu_tanh")
 
 
 class FusedDense(Layer):
