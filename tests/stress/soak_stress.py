@@ -11,13 +11,15 @@ from torch.nn import functional as F
 
 from arena import Arena
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize
+from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import _plan, _rules
+from grouped_gemm.quant.formats import FORMATS
 from layer_support import ACTIVATIONS, reference_mlp
 from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags
 
 PROBLEMS, PARTS = int(os.environ.get("STRESS_PROBLEMS", "20000")), 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TOLERANCES = {BF16: 0.04, FP16: 0.005, FP32: 1e-4, FP64: 1e-6}
+TOLERANCES = {BF16: 0.04, FP16: 0.005, FP32: 1e-4, FP64: 1e-6, "fp8": 0.15}
 # A rounding next to a kink changes a derivative by more than any tolerance.
 SMOOTH = [ACTIVATIONS[i] for i in (1, 2, 3, 4, 5, 6, 8, 10, 11)]
 
@@ -34,6 +36,8 @@ class Draw(random.Random):
         self.lean = self.backend == "grouped_mm"  # which has no bias and no other type
         self.dtype = BF16 if self.lean else self.dtype
         self.odd, self.arena = self.random() < 0.4, None
+        has_fp8 = self.backend in ("torch", "hopper")
+        self.precision = "fp8" if has_fp8 and self.random() < 0.2 else None
 
     def length(self):
         if self.random() < 0.03:
@@ -70,12 +74,37 @@ class Draw(random.Random):
     def bias(self, *shape):
         return None if self.lean or self.random() < 0.5 else self.randn(*shape)
 
+    def room(self, *shape, dtype=None):
+        """Zeros for the package to write to."""
+        return self.place(torch.zeros(shape, device=DEVICE, dtype=dtype or self.dtype))
+
+    def trainer_options(self, x, up, down, routed):
+        """With a buffer, the function hands autograd what was added to it."""
+
+        def through_a_buffer(weight, add):
+            wide = self.dtype.itemsize == 2 and not self.lean and self.random() < 0.5
+            buffer = self.room(*weight.shape, dtype=FP32 if wide else None)
+            add(buffer, accumulate=self.random() < 0.7)
+            return buffer
+
+        options = {"precision": self.precision, "recompute": self.random() < 0.3}
+        if self.random() < 0.3:
+            options["grad_buffers"] = [
+                partial(through_a_buffer, w) if torch.is_tensor(w) and self.random() < 0.8 else None
+                for w in (up, down)
+            ]
+        for name, width in (("out", down.shape[-2]), ("input_grad_out", x.shape[1])):
+            if not routed and self.random() < 0.3:
+                options[name] = self.room(len(x), width)
+        return options
+
     def weight(self, *shape):
         weight = self.randn(*shape, scale=max(shape[-1], 1) ** -0.5)
         if self.backend in ("blaslt", "grouped_mm") or self.random() < 0.7:
             return weight
-        options = self.choice(["int4", "int8"]), self.choice([None, 32, 64, 128])
-        packed = quantize(weight, *options, symmetric=self.random() < 0.5)
+        format = FORMATS["fp8"] if self.precision else self.choice(list(FORMATS.values()))
+        symmetric = not format.takes_zeros or self.random() < 0.5
+        packed = quantize(weight, format.name, self.choice(format.group_sizes), symmetric=symmetric)
         for name, buffer in packed.named_buffers():
             setattr(
                 packed,
@@ -106,7 +135,7 @@ def draw_gmm(draw):
     shape = len(sizes), ratio * n, k
     b = draw.weight(*shape) if mode == "trans_b" else draw.randn(*shape, scale=max(k, 1) ** -0.5).mT
     return (
-        lambda a, b, bias: ours(a, b, bias=bias, activation=name),
+        lambda a, b, bias: ours(a, b, bias=bias, activation=name, precision=draw.precision),
         lambda a, b, bias: mix(
             meaning(each_expert(a, b if mode == "trans_b" else b.mT, bias)), owners
         ),
@@ -133,7 +162,8 @@ def draw_dense_mlp(draw):
     name, meaning, ratio = draw.choice(SMOOTH)
 
     def ours(x, up, down, up_bias, down_bias):
-        return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name)
+        options = draw.trainer_options(x, up, down, routed=False)
+        return mlp(x, up, down, up_bias=up_bias, down_bias=down_bias, activation=name, **options)
 
     weights = [draw.randn(*s, scale=max(s[1], 1) ** -0.5) for s in [(ratio * i, h), (n, i)]]
     inputs = [draw.randn(rows, h), *weights, draw.bias(ratio * i), draw.bias(n)]
@@ -156,6 +186,7 @@ def draw_layer(draw):
             "down_bias": down_bias,
             "activation": name,
             "backend": draw.backend,
+            **draw.trainer_options(x, up, down, routed),
         }
         return (
             moe(x, ids, w, up, down, **options)
@@ -178,6 +209,37 @@ def draw_layer(draw):
     return ours, reference, inputs
 
 
+def draw_adapted(draw):
+    rows, e, h, i, rank = (
+        draw.randint(0, 200),
+        draw.randint(1, 5),
+        draw.length(),
+        draw.length(),
+        draw.choice([3, 8]),
+    )
+    name, meaning, ratio = draw.choice(SMOOTH)
+    ids = draw.place(torch.randint(-1, e + 1, (rows, 2), device=DEVICE))
+
+    def ours(x, w, up, down, *factors):
+        layer = plan.Layer(x, up, down, None, None, w, *factors, ids)
+        return adapted_moe(layer, name, draw.precision)
+
+    def reference(x, w, up, down, up_a, up_b, down_a, down_b):
+        shares = ((ids.unsqueeze(-1) == torch.arange(e, device=DEVICE)) * w.unsqueeze(-1)).sum(1)
+        hidden = meaning(each_expert(x, up + up_b @ up_a, None))
+        return mix(each_expert(hidden, down + down_b @ down_a, None), shares)
+
+    inputs = [
+        draw.randn(rows, h),
+        draw.randn(rows, 2),
+        draw.weight(e, ratio * i, h),
+        draw.weight(e, h, i),
+    ]
+    for n, k in [(rank, h), (ratio * i, rank), (rank, i), (h, rank)]:
+        inputs.append(draw.randn(e, n, k, scale=0.5 * max(k, 1) ** -0.5))
+    return ours, reference, inputs
+
+
 def results(function, inputs, trained, grad):
     out = function(*inputs)
     leaves = [inputs[i] for i in trained]
@@ -193,7 +255,7 @@ def run_problem(seed, arena):
     draw = Draw(seed)
     draw.arena = arena
     ours, reference, inputs = draw.choice(
-        [draw_gmm, draw_gmm, draw_linear, draw_dense_mlp, draw_layer, draw_layer]
+        [draw_gmm, draw_gmm, draw_linear, draw_dense_mlp, draw_layer, draw_layer, draw_adapted]
     )(draw)
     inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
     wide = [
@@ -228,7 +290,9 @@ def run_problem(seed, arena):
     for x, y in zip(actual, expected, strict=True):
         # A few values may all be small by chance, and their errors are not.
         scale = y.detach().norm() + min(y.numel(), 16) ** 0.5 * 4
-        right &= (x.detach() - y.detach()).norm() <= TOLERANCES[draw.dtype] * scale
+        right &= (x.detach() - y.detach()).norm() <= TOLERANCES[
+            draw.precision or draw.dtype
+        ] * scale
     return torch.stack([right, (arena.memory[: len(before)] == before).all(), arena.guards_hold()])
 
 
