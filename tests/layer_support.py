@@ -50,7 +50,7 @@ def weights(target, ratio=2, experts=(E,), hidden=H, intermediate=INTERMEDIATE):
 
 def keywords(target, up, down, up_bias=None, down_bias=None):
     named = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
-    return named | {"backend": target.backend}
+    return {**named, "backend": target.backend}
 
 
 def reference_mlp(x, up, down, up_bias=None, down_bias=None, activation=swiglu):

@@ -5,6 +5,7 @@ another. It is looked up when an op runs, so compiled code finds it too.
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,15 +18,18 @@ from grouped_gemm import plan
 from grouped_gemm.plan import Options, Schedule
 from grouped_gemm.runtime.checks import FLOATS
 
-# In torch's own thread-local state, which follows a backward pass to the threads that run it.
-_KEY = "grouped_gemm.keep_fp8_weights"
+_open: list["_Scope"] = []  # of all threads, the innermost last
 
 
 class _Scope:
     def __init__(self) -> None:
-        self.capturing = _is_capturing()
+        self.thread, self.capturing = threading.get_ident(), _is_capturing()
         self.copies = WeakIdKeyDictionary()  # by owner, and then by use: a version and a copy
         self.origins = WeakIdKeyDictionary()  # owner and views, of tensors that stand for a weight
+
+    def is_current(self) -> bool:
+        """A graph may use only copies that it makes itself, on each replay."""
+        return self.capturing == _is_capturing()
 
     def copy_of(self, weight: Tensor, x: Tensor, options: Options) -> Sequence[Tensor | None]:
         owner, views = self.owner(weight)
@@ -56,26 +60,27 @@ def keep_fp8_weights() -> Iterator[None]:
 
     Put it around the forward and backward passes of one step's microbatches.
     """
-    outer, scope = _current(), _current_for_calls() or _Scope()
-    torch._C._stash_obj_in_tls(_KEY, scope)
+    if any(scope.is_current() and scope.thread == threading.get_ident() for scope in _open[:]):
+        yield
+        return
+    _open.append(scope := _Scope())
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(_KEY, outer)
-        if scope is not outer:
-            scope.copies.clear()
-            scope.origins.clear()
+        _open.remove(scope)
+        scope.copies.clear()
+        scope.origins.clear()
 
 
 def with_copies(schedule: Schedule, tensors: Sequence[Any], options: Options) -> Sequence[Any]:
     """An op's inputs, with the scope's copies of its weights. They may not be checked yet."""
-    scope, x = _current_for_calls(), tensors[0]
-    if scope is None or options.precision != "fp8" or not _is_plain(x) or x.dim() == 0:
+    x = tensors[0]
+    if not _open or options.precision != "fp8" or not _is_plain(x) or x.dim() == 0:
         return tensors
     inputs = list(tensors)
     for place, copy, transposed in schedule.weights(options):
         weight = inputs[place]
-        if _is_plain(weight) and weight.dim() in (2, 3) and weight.dtype == x.dtype:
+        if (scope := _scope_of(weight)) and weight.dim() in (2, 3) and weight.dtype == x.dtype:
             wanted = Options(backend=options.backend, trans_b=transposed, precision="fp8")
             if weight.device == x.device and isinstance(options.backend, str | None):
                 inputs[copy : copy + 2] = scope.copy_of(weight, x, wanted)
@@ -84,33 +89,35 @@ def with_copies(schedule: Schedule, tensors: Sequence[Any], options: Options) ->
 
 def note_autocast(made: Any, given: Any) -> None:
     """Autocast makes a new tensor on each call, which then shares the given weight's copies."""
-    if made is not given and not torch.compiler.is_compiling() and (scope := _current()):
+    if made is not given and not torch.compiler.is_compiling() and (scope := _scope_of(given)):
         owner, views = scope.owner(given)
         scope.origins[made] = owner, (*views, made.dtype)
 
 
 def note_saving(ctx: Any, *weights: Tensor) -> None:
     """Under checkpointing or offloading, the backward pass gets new tensors for these."""
-    scope = _current()
-    found = map(scope.owner, weights) if scope and all(map(_is_plain, weights)) else ()
-    ctx.weight_owners = [(weakref.ref(owner), views) for owner, views in found]
+    ctx.weight_owners = {}
+    for index, weight in enumerate(weights):
+        if scope := _scope_of(weight):
+            owner, views = scope.owner(weight)
+            ctx.weight_owners[index] = weakref.ref(owner), views
 
 
 def note_restored(ctx: Any, *weights: Tensor) -> None:
-    scope = _current()
-    for weight, (reference, views) in zip(weights, ctx.weight_owners, strict=False):
-        if scope and (owner := reference()) is not None and owner is not weight:
-            scope.origins[weight] = owner, views
+    for index, (reference, views) in ctx.weight_owners.items():
+        if (owner := reference()) is not weights[index] and (scope := _scope_of(owner)):
+            scope.origins[weights[index]] = owner, views
 
 
-def _current() -> _Scope | None:
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
-
-
-def _current_for_calls() -> _Scope | None:
-    """A graph may use only copies that it makes itself, on each replay."""
-    scope = _current()
-    return scope if scope and scope.capturing == _is_capturing() else None
+def _scope_of(weight: Any) -> _Scope | None:
+    """This thread's. Autograd's threads take one that has cast this weight already."""
+    for scope in _open[::-1] if _is_plain(weight) else ():
+        if scope.is_current() and (
+            scope.thread == threading.get_ident()
+            or (torch._C._current_graph_task_id() != -1 and scope.owner(weight)[0] in scope.copies)
+        ):
+            return scope
+    return None
 
 
 def _is_capturing() -> bool:

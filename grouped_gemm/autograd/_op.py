@@ -77,7 +77,8 @@ class Op:
     ) -> Sequence[Any]:
         """The last three are as for plan.find."""
         if reserved.sms:
-            options = options._replace(reserved_sms=reserved.sms)
+            fields: Any = (*(*options,)[:-1], reserved.sms)  # torch 2.6 cannot trace `_replace`
+            options = Options(*fields)
         found, inputs = None, tensors
         if not is_watched():
             if options.precision is not None:

@@ -33,7 +33,7 @@ class Options(NamedTuple):
     precision: str | None = None  # of the products by a weight
     recompute: bool = False  # the pre-activation, in place of keeping it
     defers: tuple[bool, ...] | None = None  # whether up's and down's gradients are left to OUTER
-    reserved_sms: int = 0
+    reserved_sms: int = 0  # which an op sets as the last field
 
 
 class WeightUse(NamedTuple):

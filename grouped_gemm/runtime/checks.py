@@ -27,8 +27,6 @@ class Shaped(Protocol):
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
-    if hasattr(value, "placements"):
-        raise TypeError(f"{name} is a DTensor; expected this rank's part of it, from to_local()")
     if value.dtype not in dtypes:
         expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
         raise TypeError(f"{name} is {value.dtype}; expected {expected}")
@@ -101,6 +99,10 @@ def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
         quantized = not isinstance(value, Tensor) and name in _WEIGHTS and hasattr(value, "packed")
         if quantized:
             value.packed()
+        elif hasattr(value, "placements"):
+            raise TypeError(
+                f"{name} is a DTensor; expected this rank's part of it, from to_local()"
+            )
         else:
             tensor(name, value, FLOATS)
         device(name, value, first.device)

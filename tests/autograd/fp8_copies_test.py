@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import weakref
 from functools import partial
 
@@ -90,6 +91,24 @@ def test_layers_that_take_turns_at_one_address_keep_their_own(target):
                 assert_same((first, second)[index](x), expected[index])
 
 
+def test_it_reaches_a_backward_pass_on_another_thread_and_nothing_else_there(steps):
+    def elsewhere(function):
+        (thread := threading.Thread(target=function)).start()
+        thread.join()
+
+    module, other = (nn.MoE(72, 32, 4, 2, precision="fp8") for _ in range(2))
+    x = torch.randn(20, 72, requires_grad=True)
+    with keep_fp8_weights():
+        for _ in range(2):
+            elsewhere(checkpoint(autocast, module, x, use_reentrant=False).sum().backward)
+        assert casts(steps) == 4
+        elsewhere(lambda: autocast(module, x))
+        assert casts(steps) == 2
+        for _ in range(2):
+            elsewhere(lambda: other(x).sum().backward())
+        assert casts(steps) == 8
+
+
 def test_scopes_nest_and_the_outermost_drops_the_copies_even_on_an_error(steps):
     module, x, made = nn.MoE(72, 32, 4, 2, precision="fp8"), torch.randn(20, 72), []
 
@@ -98,7 +117,7 @@ def test_scopes_nest_and_the_outermost_drops_the_copies_even_on_an_error(steps):
             with keep_fp8_weights():
                 module(x)
             module(x)
-            for uses in _fp8_copies._current().copies.values():
+            for uses in _fp8_copies._open[0].copies.values():
                 made.extend(weakref.ref(copy[0]) for _, copy in uses.values())
             raise KeyError
 

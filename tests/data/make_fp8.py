@@ -40,6 +40,7 @@ def finegrained(name, shape, **options):
     quantizer = SimpleNamespace(quantization_config=config)
     values, scales = Fp8Quantize(quantizer).convert({"x.weight": random(*shape)}).values()
     expected = Fp8Dequantize(quantizer)._dequantize_one(values, scales, torch.float32)
+    scales = scales.view(torch.uint8) if scales.element_size() == 1 else scales  # for torch 2.6
     keep(name, {"weight": values, "weight_scale_inv": scales}, expected, config.to_dict())
 
 

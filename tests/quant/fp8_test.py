@@ -89,7 +89,7 @@ def test_each_librarys_layer_is_read_exactly(name):
 
 
 @pytest.mark.parametrize("key", ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"])
-@pytest.mark.parametrize("dtype", [FP32, BF16, torch.uint8])
+@pytest.mark.parametrize("dtype", [FP32, BF16, torch.uint8, getattr(torch, "float8_e8m0fnu", FP32)])
 def test_short_blocks_of_a_gate_and_up_keep_their_scales(key, dtype):
     values, exponents = torch.randn(2, 704, 200).to(E4M3), torch.randint(110, 130, (2, 6, 2))
     scales = 2.0 ** (exponents - 127)
