@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grouped_gemm.backends import fp8
 from grouped_gemm.runtime import Machine
-from grouped_gemm.steps import Builder, Product, Quantized
+from grouped_gemm.steps import Builder, Product, Quantized, dense_strides
 
 READS_SIZES_ON_HOST = True
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -30,6 +30,8 @@ def lower(builder: Builder, product: Product) -> None:
             builder.contiguous(wide.out, product.out.dtype) if product.accumulate else wide.out
         )
         builder.copy(rounded, product.out, product.accumulate)
+    elif _suits_torchs_loop(builder, product):
+        builder.produce(product.out, _torchs_loop, product.a, b, product.sizes)
     elif product.trans_a:
         builder.run(_outer_loop, product.a, b, product.sizes, product.out, product.accumulate)
     elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
@@ -52,6 +54,31 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate:
         out.addmm_(a, b)
     else:
         torch.mm(a, b, out=out)
+
+
+def _suits_torchs_loop(builder: Builder, product: Product) -> bool:
+    """On the CPU, torch's grouped op is the same loop in C++. It makes its own result."""
+    a, b, out, machine = product.a, product.b, product.out, builder.machine
+    if machine.device.type != "cpu" or machine.torch_version < (2, 9) or isinstance(b, Quantized):
+        return False
+    if product.bias or product.accumulate or out.dtype != a.dtype or a.dtype == torch.float64:
+        return False
+    lines = a, b.mT if len(b.shape) == 3 and b.is_transposed else b, out
+    return out == builder.buffers.get(out.buffer) and all(
+        x.is_aligned(True)
+        and x.strides == dense_strides(x.shape)
+        and not (x.padding or builder.is_empty(x))
+        for x in lines
+    )
+
+
+def _torchs_loop(a: Tensor, b: Tensor, sizes: Tensor) -> Tensor:
+    ends = sizes.cumsum(0, dtype=torch.int32)
+    if b.dim() == 2:
+        return torch._grouped_mm(a.T, b, ends)
+    out = torch._grouped_mm(a, b, ends)
+    out[int(ends[-1]) :].zero_()
+    return out
 
 
 def _loop(b: Tensor, *rest: Any) -> None:

@@ -50,7 +50,7 @@ class Chooser:
 
     def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
         self.spec, self.machine = spec, machine
-        self.builder = Builder(len(spec.operands), rows, spec.tf32, spec.deterministic)
+        self.builder = Builder(len(spec.operands), rows, spec.tf32, spec.deterministic, machine)
         self.within_limit = self.builder.rows_pass(lambda rows: rows <= MAX_DIMENSION)
         self.forced = rules.forced_backend(
             spec.options.backend, os.fsdecode(spec.default_backend or b"")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grouped_gemm.runtime import layout
+from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps._value import Count, Value, dense_strides
 
 _MOST_ROWS = 2**62
@@ -39,9 +39,11 @@ class Run(NamedTuple):
 
 
 class Builder:
-    def __init__(self, inputs: int, rows: int, tf32: bool, deterministic: bool) -> None:
+    def __init__(
+        self, inputs: int, rows: int, tf32: bool, deterministic: bool, machine: Machine
+    ) -> None:
         self.inputs, self.rows = inputs, rows
-        self.tf32, self.deterministic = tf32, deterministic
+        self.tf32, self.deterministic, self.machine = tf32, deterministic, machine
         self.row_range = range(_MOST_ROWS)  # for which all that was asked has the same answer
         self.buffers: dict[int, Value] = {}
         self.instructions: list[Launch | Run] = []
