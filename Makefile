@@ -9,7 +9,7 @@ STAMP := build/installed-$(firstword $(shell \
 	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \
 	$(if $(VIRTUAL_ENV),$$(date -r "$(ENV)/pyvenv.cfg")) | cksum))
 
-.PHONY: bench test stress lint install clean
+.PHONY: bench test stress lint install dist clean
 
 bench: install
 	$(PYTHON) examples/train.py
@@ -34,6 +34,9 @@ $(STAMP): $(BUILD_INPUTS) $(filter .venv/pyvenv.cfg,$(ENV)/pyvenv.cfg)
 	$(PYTHON) -m pip --version || $(PYTHON) -m ensurepip
 	$(PYTHON) -m pip install --editable ".[test]"
 	mkdir -p build && rm -f build/installed-* && touch $@
+
+dist: $(filter .venv/pyvenv.cfg,$(ENV)/pyvenv.cfg)
+	PATH="$(abspath $(ENV))/bin:$$PATH" .ci/dist
 
 .venv/pyvenv.cfg:
 	python3 -m venv .venv

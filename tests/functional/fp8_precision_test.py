@@ -109,7 +109,7 @@ def test_edge_fp8_weights_are_used_with_their_own_scales(target, group_size, n, 
 @each_backend
 @each_weight
 @pytest.mark.parametrize(
-    ("activation", "meaning", "ratio"), [ACTIVATIONS[i] for i in (2, 5, 8, 11)]
+    ("activation", "meaning", "ratio"), [ACTIVATIONS[i] for i in (2, 5, 8, -1)]
 )
 def test_the_layer_is_within_eight_percent_of_fp64(target, kind, activation, meaning, ratio):
     up, down, *biases = weights(target, ratio, hidden=264, intermediate=192)

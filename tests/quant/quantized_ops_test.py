@@ -233,7 +233,7 @@ def test_linear_and_the_dense_mlp_with_every_option(target):
 @each_format
 @pytest.mark.parametrize("in_load", [False, True])
 @pytest.mark.parametrize(
-    ("activation", "meaning", "ratio"), [ACTIVATIONS[i] for i in (2, 5, 9, 11)]
+    ("activation", "meaning", "ratio"), [ACTIVATIONS[i] for i in (2, 5, 9, -1)]
 )
 def test_edge_moe(target, format, in_load, activation, meaning, ratio, monkeypatch):
     gather_everywhere(monkeypatch, in_load)

@@ -21,7 +21,7 @@ PROBLEMS, PARTS = int(os.environ.get("STRESS_PROBLEMS", "20000")), 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {BF16: 0.04, FP16: 0.005, FP32: 1e-4, FP64: 1e-6, "fp8": 0.15}
 # A rounding next to a kink changes a derivative by more than any tolerance.
-SMOOTH = [ACTIVATIONS[i] for i in (1, 2, 3, 4, 5, 6, 8, 10, 11)]
+SMOOTH = [ACTIVATIONS[i] for i in (1, 2, 3, 4, 5, 6, 8, -2, -1)]
 
 
 class Draw(random.Random):
