@@ -44,4 +44,4 @@ def _outer(a: Tensor, b: Tensor, out: Tensor) -> None:
 def _tuned_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, epilogue: str) -> None:
     """The tuning file's choice depends on the exact number of rows, so it is not in the plan."""
     matmul = vendor.Matmul(a, b, None, out, bias, None, vendor.Finish(epilogue))
-    vendor.run(matmul, tuning.winner(matmul))
+    vendor.run(matmul, name=tuning.winner(matmul))

@@ -10,6 +10,7 @@ from torch import Tensor
 from grouped_gemm import runtime
 
 NAME = "hipBLASLt" if torch.version.hip else "cuBLASLt"
+NAMED = -2
 _streams_with_a_handle: set[object] = set()
 
 
@@ -53,22 +54,27 @@ def library() -> str:
     return runtime.kernels().blaslt_library()
 
 
-def run(matmul: Matmul, algorithm: int | str | None) -> None:
-    """Takes an algorithm by index, or prefers one by name. A ValueError says what it lacks."""
+def run(matmul: Matmul, algorithm: int | None = None, name: str | None = None) -> None:
+    """A name is a preference, unless `algorithm` is NAMED. A ValueError says what it lacks."""
     kernels = runtime.kernels()
     workspace = matmul.out.new_empty(kernels.blaslt_workspace_bytes, dtype=torch.uint8)
-    _call(kernels.blaslt_matmul, matmul, algorithm, _raw(workspace))
+    _call(kernels.blaslt_matmul, matmul, algorithm, name, _raw(workspace))
 
 
 def algorithms(matmul: Matmul) -> list[str]:
-    return _call(runtime.kernels().blaslt_algorithms, matmul, None)
+    return _call(runtime.kernels().blaslt_algorithms, matmul)
 
 
-def _call(function: Any, matmul: Matmul, algorithm: int | str | None, *rest: object) -> Any:
+def _call(
+    function: Any,
+    matmul: Matmul,
+    algorithm: int | None = None,
+    name: str | None = None,
+    *rest: object,
+) -> Any:
     *tensors, finish = matmul
-    index = algorithm if isinstance(algorithm, int) else -1
-    name = algorithm if isinstance(algorithm, str) else ""
-    encoded = *map(_raw, tensors), finish.encode(), matmul.tf32, index, name
+    index = -1 if algorithm is None else algorithm
+    encoded = *map(_raw, tensors), finish.encode(), matmul.tf32, index, name or ""
     device = matmul.out.get_device()
     if not torch.version.hip:
         return runtime.call(function, device, encoded, *rest)

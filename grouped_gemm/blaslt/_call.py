@@ -38,6 +38,7 @@ class Call(NamedTuple):
     out_dtype: torch.dtype
     aux_dtype: torch.dtype
     algorithm: int | None
+    algorithm_name: str | None
 
     def batch(self) -> tuple[int, ...]:
         if self.sizes is not None or self.a.dim() == self.b.dim() == 2:
@@ -71,7 +72,7 @@ class Call(NamedTuple):
 SCHEMA = (
     "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? aux, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? scale_out, Tensor? sizes, str epilogue, float alpha, float beta, "
-    "ScalarType out_dtype, ScalarType aux_dtype, int? algorithm"
+    "ScalarType out_dtype, ScalarType aux_dtype, int? algorithm, str? algorithm_name"
 )
 
 
@@ -92,7 +93,7 @@ def checked(
     scale_b: Tensor | None = None,
     scale_out: Tensor | None = None,
     batch_sizes: Tensor | None = None,
-    algorithm: int | None = None,
+    algorithm: int | str | None = None,
 ) -> Call:
     out_dtype = _check_types(a, b, out_dtype)
     inputs = {"bias": bias, "relu_aux": relu_aux, "gelu_aux": gelu_aux}
@@ -107,13 +108,14 @@ def checked(
             raise TypeError(f"{name} is a {type(number).__name__}; expected a real number")
     if beta and c is None:
         raise ValueError(f"beta is {beta}, but c is None; expected a tensor for it to multiply")
-    if algorithm is not None and (type(algorithm) is not int or not 0 <= algorithm < 2**31):
-        raise ValueError(f"algorithm is {algorithm!r}; expected an index into algorithms()")
+    index, named = (None, algorithm) if isinstance(algorithm, str) else (algorithm, None)
+    if named == "" or (index is not None and (type(index) is not int or not 0 <= index < 2**31)):
+        raise ValueError(f"algorithm is {algorithm!r}; expected a name or an index in algorithms()")
 
     call = Call(
         *(a, b, c, bias, gelu_aux if relu_aux is None else relu_aux, scale_a, scale_b, scale_out),
         *(batch_sizes, epilogue, float(alpha), 1.0 if beta is None else float(beta)),
-        *(out_dtype, aux_dtype or _wide(out_dtype), algorithm),
+        *(out_dtype, aux_dtype or _wide(out_dtype), index, named),
     )
     _check_scaling(call)
     given = {name: x for name, x in {"c": c, **inputs, **scales}.items() if x is not None}
@@ -203,7 +205,9 @@ def _check_operand_shapes(call: Call) -> list[tuple[str, int]]:
         check.shape("a", a, [("M", None), ("K", None)])
         check.shape("b", b, [("E", None), ("K", a.shape[1]), ("N", None)])
         check.batch_sizes(call.sizes, b.shape[0], a.device)
-        _refuse_given("each expert has its own", {"algorithm": call.algorithm})
+        _refuse_given(
+            "each expert has its own", {"algorithm": call.algorithm_name or call.algorithm}
+        )
         return [("E", b.shape[0])]
     check.shape("a", a, [("batch", None)] * (a.dim() - 2) + [("M", None), ("K", None)])
     check.shape("b", b, [("batch", None)] * (b.dim() - 2) + [("K", a.shape[-1]), ("N", None)])

@@ -33,7 +33,7 @@ def matmul(
     scale_b: Tensor | None = None,
     scale_out: Tensor | None = None,
     batch_sizes: Tensor | None = None,
-    algorithm: int | None = None,
+    algorithm: int | str | None = None,
 ) -> Any:
     """epilogue(alpha * a @ b + beta * c), by cuBLASLt or hipBLASLt. It has no autograd.
 
@@ -45,7 +45,8 @@ def matmul(
         beta: 1 by default, if there is a c.
         epilogue: a key of EPILOGUES, which says what it takes and returns. A bias alone means BIAS.
         aux_dtype: of a gelu_aux that is returned.
-        algorithm: an index into algorithms(). By default, the tuned one or the library's choice.
+        algorithm: one of algorithms(), or its index. By default, the tuned one or the library's
+            choice.
 
     Returns:
         The result [..., M, N]; and, if the epilogue returns more, a dict of that by name.
@@ -102,9 +103,10 @@ def _run(*arguments: Any) -> list[Tensor]:
     inner = scaled.for_library(call) if is_scaled else call
     if call.sizes is None:
         product, outputs = operands.arrange(inner)
-        algorithm = tuning.winner(product) if call.algorithm is None else call.algorithm
+        index = vendor.NAMED if call.algorithm_name else call.algorithm
+        name = tuning.winner(product) if index is None else call.algorithm_name
         with _naming(call):
-            vendor.run(product, algorithm)
+            vendor.run(product, index, name)
     else:
         with _naming(call):
             outputs = [scaled.run_experts(inner)]
@@ -123,7 +125,8 @@ def _is_empty(call: Call) -> bool:
 
 
 def _require_library(call: Call) -> None:
-    if reason := blaslt.unavailability(runtime.machine(call.a.device)):
+    machine, dtypes = runtime.machine(call.a.device), (call.a.dtype, call.b.dtype, call.out_dtype)
+    if reason := blaslt.unavailability(machine) or blaslt.against_fp8(machine, *dtypes):
         raise ValueError(f"blaslt.matmul cannot run: {reason}")
     if call.epilogue not in vendor.epilogues():
         raise ValueError(f"epilogue is {call.epilogue}, which {vendor.NAME} does not have")
@@ -140,6 +143,7 @@ def _naming(call: Call) -> Iterator[None]:
         given += [f"epilogue {call.epilogue}", f"out_dtype {call.out_dtype}"]
         given += [f"aux_dtype {call.aux_dtype}"] * ("GELU_AUX" in call.epilogue)
         given += [f"algorithm {call.algorithm}"] * (call.algorithm is not None)
+        given += [f"algorithm {call.algorithm_name!r}"] * (call.algorithm_name is not None)
         raise ValueError(f"{vendor.NAME} cannot do {', '.join(given)}: {error}") from None
 
 

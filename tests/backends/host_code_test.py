@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grouped_gemm import runtime
-from grouped_gemm.backends import vendor
+from grouped_gemm.backends import blaslt, vendor
+from machines import amd, gpu
 
 
 def test_hipblaslt_makes_no_handle_during_capture(monkeypatch):
@@ -25,6 +26,17 @@ def test_hipblaslt_makes_no_handle_during_capture(monkeypatch):
     state["stream"] = "new"
     with pytest.raises(RuntimeError, match="one call on the stream before the capture"):
         vendor._call(None, matmul, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("gfx90a", []), ("gfx942", [1]), ("gfx950", [0]), ("gfx1201", [0])]
+)
+def test_an_amd_gpu_takes_only_its_own_fp8(name, expected):
+    kinds, machine = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), amd()._replace(amd_name=name)
+    assert [
+        i for i in range(2) if not blaslt.against_fp8(machine, torch.half, kinds[i])
+    ] == expected
+    assert not blaslt.against_fp8(gpu(90), kinds[0])
 
 
 def test_cublaslt_keeps_to_one_stream_where_it_has_the_fault(host_code):

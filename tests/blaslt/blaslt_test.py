@@ -264,6 +264,10 @@ def test_every_listed_algorithm_runs():
         check_epilogue("RELU", a, b, algorithm=index)
     with pytest.raises(ValueError, match=f"algorithm {len(names)}: it has {len(names)} algorithms"):
         matmul(a, b, algorithm=len(names), **options)
+    by_index = matmul(a, b, algorithm=len(names) - 1, **options)
+    assert_same(matmul(a, b, algorithm=names[-1], **options), by_index)
+    with pytest.raises(ValueError, match="algorithm 'fastest': it has no such algorithm"):
+        matmul(a, b, algorithm="fastest", **options)
 
 
 @gpu
@@ -336,6 +340,7 @@ def test_each_kind_of_call_compiles_as_one_graph(options):
         ({"alpha": ONE}, "alpha is a Tensor; expected a real number"),
         ({"out_dtype": FP16}, "out_dtype is torch.float16"),
         ({"algorithm": -1}, "algorithm is -1"),
+        ({"algorithm": ""}, "algorithm is ''"),
         (
             {"scale_a": ONE},
             "scale_a is given; expected none, since the operands are torch.bfloat16",

@@ -12,6 +12,7 @@
 namespace grouped_gemm::blaslt {
 
 inline constexpr size_t kWorkspaceBytes = 32 << 20;
+inline constexpr int kNamed = -2;
 
 // What follows a product: out = scale_out * epilogue(alpha * scale_a * scale_b * product + beta *
 // c). Scales are fp32, on the device, and only for FP8. They and the other tensors may be null.
@@ -29,10 +30,11 @@ struct Matmul {
   Stack aux;   // the epilogue's auxiliary input or output; a bitmask comes as bytes
   Finish finish;
   bool tf32;
-  int algorithm = -1;  // an index into algorithms(), or -1 for the library's choice
-  std::string
-      preferred;  // the name of an algorithm, which goes before that choice if it is offered
-  int sms = 0;    // how many it should plan to use; 0 for all
+  // An index into algorithms(); or -1 for `preferred` if that is offered, and else the library's
+  // choice; or kNamed for `preferred` alone.
+  int algorithm = -1;
+  std::string preferred;  // an algorithm's name
+  int sms = 0;            // how many it should plan to use; 0 for all
   size_t workspace_bytes = kWorkspaceBytes;
 };
 

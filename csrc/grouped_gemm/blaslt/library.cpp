@@ -45,6 +45,10 @@ GPU(DataType) data_type(DType dtype) {
       return HIP_R_8F_E4M3_FNUZ;
     case DType::kE5M2Fnuz:
       return HIP_R_8F_E5M2_FNUZ;
+    case DType::kE4M3:  // HIP_R_8F_E4M3 and HIP_R_8F_E5M2, which older headers lack
+      return static_cast<hipDataType>(28);
+    case DType::kE5M2:
+      return static_cast<hipDataType>(29);
 #else
     case DType::kE4M3:
       return CUDA_R_8F_E4M3;
@@ -83,12 +87,13 @@ std::string library() {
   return "hipBLASLt " + std::to_string(version);
 }
 
-// An algorithm starts with the index of its solution. hipblaslt_ext::getIndexFromAlgo reads the
-// same, but as a C++ function it has no name by which to find it in torch's copy of the library.
-std::string algorithm_name(const hipblasLtMatmulAlgo_t& algorithm) {
+// An algorithm starts with the index of its solution, as hipblaslt_ext::getIndexFromAlgo reads it.
+std::string algorithm_name(hipblasLtHandle_t handle, const hipblasLtMatmulAlgo_t& algorithm) {
   int solution;
   std::memcpy(&solution, algorithm.data, sizeof(solution));
-  return "solution " + std::to_string(solution);
+  auto copy = algorithm;
+  const std::string kernel = solutions::kernel_name(handle, copy);
+  return "solution " + std::to_string(solution) + (kernel.empty() ? "" : ", kernel " + kernel);
 }
 
 #else
@@ -123,7 +128,7 @@ T config(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttribut
 
 }  // namespace
 
-std::string algorithm_name(const cublasLtMatmulAlgo_t& algorithm) {
+std::string algorithm_name(cublasLtHandle_t, const cublasLtMatmulAlgo_t& algorithm) {
   std::string name = "kernel " + std::to_string(config<int>(algorithm, CUBLASLT_ALGO_CONFIG_ID));
   if (const auto tile = config<uint32_t>(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID)) {
     name += ", tile " +

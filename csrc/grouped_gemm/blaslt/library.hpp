@@ -8,7 +8,7 @@
 #include "grouped_gemm/runtime/problem.hpp"
 
 #ifdef __HIP_PLATFORM_AMD__
-#include <hipblaslt/hipblaslt.h>
+#include "grouped_gemm/blaslt/solutions.hpp"
 #else
 #include <cublasLt.h>
 #endif
@@ -29,6 +29,6 @@ struct Unsupported : std::invalid_argument {
 void check(BLAS(Status_t) status, const char* what);
 BLAS(LtHandle_t) make_handle();
 GPU(DataType) data_type(DType dtype);
-std::string algorithm_name(const BLAS(LtMatmulAlgo_t) & algorithm);
+std::string algorithm_name(BLAS(LtHandle_t) handle, const BLAS(LtMatmulAlgo_t) & algorithm);
 
 }  // namespace grouped_gemm::blaslt

@@ -53,7 +53,7 @@ std::vector<std::string> algorithms(const Queue& queue, const Matmul& whole) {
   return with_plan(queue, matmul, [&](Plan& plan) {
     std::vector<std::string> names;
     for (const auto& algorithm : plan.algorithms(matmul, Plan::kMostAlgorithms)) {
-      names.push_back(algorithm_name(algorithm));
+      names.push_back(plan.name(algorithm));
     }
     return names;
   });

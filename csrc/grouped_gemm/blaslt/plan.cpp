@@ -3,6 +3,7 @@
 #include "grouped_gemm/blaslt/plan.hpp"
 
 #include <algorithm>
+#include <cstdio>
 
 #include "grouped_gemm/blaslt/quirks.hpp"
 
@@ -163,9 +164,30 @@ Plan::Plan(BLAS(LtHandle_t) handle, const Matmul& matmul)
   }
   algorithm_ = found[index];
   if (matmul.preferred.empty()) return;
+  const auto named = preferred(matmul);
+  if (!named && matmul.algorithm == kNamed) throw Unsupported("it has no such algorithm for that");
+  algorithm_ = named.value_or(algorithm_);
+}
+
+std::optional<BLAS(LtMatmulAlgo_t)> Plan::preferred(const Matmul& matmul) const {
+#ifdef __HIP_PLATFORM_AMD__
+  // By its index, also if the heuristic does not offer it.
+  std::vector<int> index{-1};
+  std::vector<hipblasLtMatmulHeuristicResult_t> found;
+  std::sscanf(matmul.preferred.c_str(), "solution %9d", index.data());
+  if (index[0] < 0 || solutions::from_indices(handle_, index, found) || found.empty()) return {};
+  const Scalar alpha(matmul.finish.alpha, matmul.a.dtype);
+  const Scalar beta(matmul.c.data ? matmul.finish.beta : 0, matmul.a.dtype);
+  size_t bytes = 0;
+  const auto status = solutions::supports(handle_, operation_.get(), &alpha, b_.get(), a_.get(),
+                                          &beta, c_.get(), out_.get(), found[0].algo, bytes);
+  if (status == HIPBLAS_STATUS_SUCCESS && bytes <= matmul.workspace_bytes) return found[0].algo;
+#else
   for (const auto& algorithm : algorithms(matmul, kMostAlgorithms)) {
-    if (algorithm_name(algorithm) == matmul.preferred) algorithm_ = algorithm;
+    if (name(algorithm) == matmul.preferred) return algorithm;
   }
+#endif
+  return {};
 }
 
 std::vector<BLAS(LtMatmulAlgo_t)> Plan::algorithms(const Matmul& matmul, int most) const {

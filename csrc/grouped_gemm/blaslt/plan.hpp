@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "grouped_gemm/blaslt/blaslt.hpp"
@@ -24,6 +25,9 @@ class Plan {
 
   // The first `most` that support the matmul, the most promising first.
   std::vector<BLAS(LtMatmulAlgo_t)> algorithms(const Matmul& matmul, int most) const;
+  std::string name(const BLAS(LtMatmulAlgo_t) & algorithm) const {
+    return algorithm_name(handle_, algorithm);
+  }
 
  private:
   template <class Handle>
@@ -31,6 +35,7 @@ class Plan {
   static Owned<BLAS(LtMatrixLayout_t)> layout(const Stack& matrix);
   static Owned<BLAS(LtMatmulDesc_t)> operation(const Matmul& matmul);
   void point_at(const Matmul& matmul);
+  std::optional<BLAS(LtMatmulAlgo_t)> preferred(const Matmul& matmul) const;
 
   BLAS(LtHandle_t) handle_;
   Owned<BLAS(LtMatmulDesc_t)> operation_;
