@@ -78,6 +78,9 @@ def their_model(folder, monkeypatch, method="fp8", device="cpu"):
     """With only the experts in FP8, since transformers downloads its other FP8 kernels."""
     monkeypatch.setattr(models, "PROJECTION", models.re.compile(r"(.*\.w[123])\.weight"))
     plain = models.write(folder, "mixtral", method)
+    tensors = load_file(folder / "model.safetensors")
+    narrow = {key: x.to(BF16) for key, x in tensors.items() if ".experts." not in key}
+    models.store(folder, tensors | narrow)  # transformers 5.17 keeps a router's stored type
     skipped = [f"model.layers.{i}.self_attn" for i in range(2)]
     scheme = models.scheme(method) | {"modules_to_not_convert": [*skipped, "lm_head"]}
     models.change_config(folder, quantization_config=scheme)
