@@ -119,13 +119,13 @@ class Machine(NamedTuple):
 @functools.cache
 def machine(device: torch.device) -> Machine:
     found = Machine(device, "rocm" if torch.version.hip else "cuda", _build())
+    found = found._replace(torch_version=tuple(map(int, torch.__version__.split(".")[:2])))
     if not found.is_gpu:
         return found
     gpu = torch.cuda.get_device_properties(device)
     return found._replace(
         sm=10 * gpu.major + gpu.minor,
         amd_name=gpu.gcnArchName.partition(":")[0] if torch.version.hip else "",
-        torch_version=tuple(map(int, torch.__version__.split(".")[:2])),
         torch_cuda=tuple(map(int, (torch.version.cuda or "0").split("."))),
     )
 

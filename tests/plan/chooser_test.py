@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
 from grouped_gemm.plan._runner import Runner
 from machines import amd, gpu, names, plans
-from support import BF16, FP16, FP32, FP64
+from support import BF16, FP16, FP32, FP64, Target, each_mode, flags, operands, reference_gmm
 
 GPUS = [70, 75, 80, 86, 89, 90, 100, 103, 120]
 
@@ -255,3 +255,15 @@ def test_a_gradient_buffer_is_added_to_by_its_product(sm, dtype):
         assert [step.name for step in before] == ["gather"] * (dtype == FP32)
         if runtime.machine(torch.device("cpu")).has("hopper.product"):
             assert Runner(each).rows == each.rows
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its grouped op has no CPU side")
+@each_mode
+@pytest.mark.parametrize(("k", "unused"), [(32, 0), (32, 5), (33, 5)])
+def test_the_cpu_takes_torchs_own_loop_where_the_operands_suit_it(mode, k, unused, steps):
+    sizes = [9, 0, 1, 20]
+    a, b = operands(Target(None, "cpu", FP32), mode, sizes, k, 16, unused)
+    a[sum(sizes) :] = torch.nan
+    found = gmm(a, b, torch.tensor(sizes), **flags(mode))
+    torch.testing.assert_close(found, reference_gmm(a, b, sizes, mode))
+    assert (steps[-1] == "torch.torchs_loop") == (k == 32)
