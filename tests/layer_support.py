@@ -14,7 +14,9 @@ def gated(function, gate=0):
 
 
 def gpt_oss(x):
-    gate, up = x[..., ::2].clamp(max=1.5), x[..., 1::2].clamp(-1.5, 1.5)
+    """Not by clamp, whose gradient at the limit depends on torch's version."""
+    gate, up = x[..., ::2], x[..., 1::2]
+    gate, up = torch.where(gate > 1.5, 1.5, gate), torch.where(up.abs() > 1.5, 1.5 * up.sign(), up)
     return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
 
 

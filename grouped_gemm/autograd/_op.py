@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.utils.flop_counter import register_flop_formula
 
 from grouped_gemm import plan
@@ -171,5 +172,7 @@ def _recorder(name: str, derivative: Derivative) -> Callable[..., Any]:
         return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"grouped_gemm_{name}", (torch.autograd.Function,), methods)
-    return super(torch.autograd.Function, function).apply  # less what torch adds for torch.func
+    methods["_compiled_autograd_key"] = staticmethod(Function._compiled_autograd_key)
+    # A Function less what torch adds for torch.func, whose levels reach the op one at a time.
+    function: Any = type(f"grouped_gemm_{name}", (_SingleLevelFunction,), methods)
+    return function.apply

@@ -101,7 +101,7 @@ def _log_scores(logits: Tensor, score: str) -> Tensor:
     if score == "sigmoid":
         return F.logsigmoid(logits)
     usual = F.softplus(logits.clamp(min=FAINT), threshold=-FAINT).log()
-    return torch.where(logits < FAINT, logits, usual) / 2
+    return torch.where(logits <= FAINT, logits, usual) / 2
 
 
 def _choose(logits: Tensor, scores: Tensor, selection_bias: Tensor | None, rule: Rule) -> Tensor:
