@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from support import ROOT
+from support import ROOT, python
 
 LAYERS = [
     ("bench", "tune", "info"),
@@ -37,3 +37,8 @@ def test_imports(path):
             assert DEPTH[parts[0]] >= DEPTH[home[0]], parts
         for index, part in enumerate(parts):
             assert not part.startswith("_") or tuple(parts[:index]) == home[:index] != (), parts
+
+
+def test_importing_the_package_leaves_dynamo_unloaded():
+    run = python("-c", "import sys, grouped_gemm; print('torch._dynamo' in sys.modules)")
+    assert run.stdout == "False\n", run.stderr

@@ -64,7 +64,7 @@ def _composed(function: Callable[[Tensor], Tensor], options: Options, layer: Lay
     return checkpoint(forward, use_reentrant=False) if options.recompute else forward()
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # torch.compiler.disable would import Dynamo with the package: 2 s
 def _with_buffers(
     layer: Layer, tensors: Sequence[Any], function: Any, options: Options, buffers: Buffers
 ) -> Tensor:
