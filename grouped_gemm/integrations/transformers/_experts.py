@@ -160,8 +160,12 @@ def _warn_if_expanded(name_or_path: str) -> None:
         )
 
 
+def weight_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
 def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters) -> Tensor:
-    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    name, _ = weight_names(experts)
     up, down = getattr(experts, name), experts.down_proj
     if experts.is_transposed:  # a QuantizedWeight never is
         up, down = (w.mT if isinstance(w, Tensor) else w for w in (up, down))

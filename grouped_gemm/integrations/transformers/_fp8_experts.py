@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 
 from grouped_gemm import quant
-from grouped_gemm.integrations.transformers._experts import NAME, PRECISION, run, unknown_parts
+from grouped_gemm.integrations.transformers._experts import (
+    NAME,
+    PRECISION,
+    run,
+    unknown_parts,
+    weight_names,
+)
 
 _E4M3 = torch.float8_e4m3fn
-
-
-def _keys(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def _is_packed(experts: Any) -> bool:
@@ -30,7 +32,7 @@ def _unknown(experts: Any) -> list[str]:
     names = [name for name in unknown_parts(experts) if not name.endswith(ends)]
     if _is_packed(experts):
         return names
-    if not all(_is_own_fp8(experts._parameters.get(key)) for key in _keys(experts)):
+    if not all(_is_own_fp8(experts._parameters.get(key)) for key in weight_names(experts)):
         return [*names, "the weights' type"]
     if getattr(getattr(experts, "_hf_hook", None), "offload", False):
         names.append("the offloading")
@@ -50,7 +52,7 @@ def _is_own_fp8(weight: object) -> bool:
 def _pack(experts: Any) -> None:
     tensors = {name: x.detach() for name, x in experts.named_parameters()}
     scheme = {"quant_method": "fp8", "weight_block_size": experts.block_size}
-    packed = {key: quant.from_checkpoint(tensors, key, scheme) for key in _keys(experts)}
+    packed = {key: quant.from_checkpoint(tensors, key, scheme) for key in weight_names(experts)}
     for key, weight in packed.items():
         del experts._parameters[key]
         setattr(experts, key, weight)
@@ -70,7 +72,7 @@ def _values(weight: quant.QuantizedWeight, device: torch.device | str) -> Tensor
 
 @torch.inference_mode(False)
 def _unpack(experts: Any, *_: object) -> None:
-    for key in _keys(experts) if _is_packed(experts) else ():
+    for key in weight_names(experts) if _is_packed(experts) else ():
         values = _values(getattr(experts, key), getattr(experts, key).device)
         del experts._modules[key]
         experts.register_parameter(key, nn.Parameter(values, requires_grad=False))
@@ -83,7 +85,7 @@ def _before_call(experts: Any, _: object) -> None:
 
 def _after_state_dict(experts: Any, state: Any, prefix: str, _: object) -> None:
     """On the CPU, since the GPU may have no room for the experts twice."""
-    for key in _keys(experts) if _is_packed(experts) else ():
+    for key in weight_names(experts) if _is_packed(experts) else ():
         for part in getattr(experts, key).state_dict():
             del state[f"{prefix}{key}.{part}"]
         state[prefix + key] = _values(getattr(experts, key), "cpu")

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from grouped_gemm import quant
 from grouped_gemm.functional import linear
 from grouped_gemm.integrations.transformers._checkpoint import Files, Sources, find_sources
-from grouped_gemm.integrations.transformers._experts import NAME, is_experts, is_known
+from grouped_gemm.integrations.transformers._experts import NAME, is_experts, is_known, weight_names
 from grouped_gemm.quant import QuantizedWeight
 
 FORMAT_VERSION = 1
@@ -183,7 +183,7 @@ def experts_weights(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
     for path, module in model.named_modules():
         if is_experts(module):
             _require_known(path, module)
-            for key in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+            for key in weight_names(module):
                 yield f"{path}.{key}".lstrip("."), module, key
 
 
