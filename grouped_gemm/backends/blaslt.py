@@ -6,13 +6,12 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import quantized, torch_loop
 from grouped_gemm.runtime import Machine
-from grouped_gemm.runtime.checks import FP8
+from grouped_gemm.runtime.checks import FNUZ, FP8
 from grouped_gemm.steps import Activate, Builder, Product, Quantized
 
 READS_SIZES_ON_HOST = True
 DTYPES = torch_loop.DTYPES
 _ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}
-_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 def unavailability(machine: Machine) -> str | None:
@@ -24,9 +23,9 @@ def unavailability(machine: Machine) -> str | None:
 def against_fp8(machine: Machine, *dtypes: torch.dtype) -> str | None:
     """AMD has two kinds, whose bits mean different numbers."""
     name = machine.amd_name
-    own = _FNUZ if name.startswith("gfx94") else FP8 if name.startswith(("gfx95", "gfx12")) else ()
+    own = FNUZ if name.startswith("gfx94") else FP8 if name.startswith(("gfx95", "gfx12")) else ()
     for dtype in dtypes if name else ():
-        if dtype in (*FP8, *_FNUZ) and dtype not in own:
+        if dtype in (*FP8, *FNUZ) and dtype not in own:
             return f"{name} has {' and '.join(map(str, own)) or 'no FP8'}, and not {dtype}"
     return None
 

@@ -15,7 +15,7 @@ from grouped_gemm.blaslt import epilogues
 from grouped_gemm.blaslt.epilogues import DEFAULT
 from grouped_gemm.runtime import checks as check
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FP8 = (*check.FP8, *check.FNUZ)
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)
 _SCALES = ("scale_a", "scale_b", "scale_out")
 

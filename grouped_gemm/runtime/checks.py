@@ -8,6 +8,7 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)  # the FP8 of AMD's gfx94x
 INTEGERS = (torch.int32, torch.int64)
 _WEIGHTS = ("b", "weight", "up", "down")
 MAX_EXPERTS = 65_536
