@@ -48,6 +48,12 @@ def decoder(function: layer.Layer, inputs: layer.Inputs, tokens: int) -> Callabl
     return lambda: replay()[0]
 
 
+def decode_bytes(inputs: layer.Inputs, tokens: int) -> int:
+    """Of the experts that one call reads, as a mean over the routings."""
+    touched = sum(len(ids.unique()) for ids in inputs.ids.split(tokens)[:ROUTINGS])
+    return touched * (inputs.up.nbytes + inputs.down.nbytes) // inputs.up.shape[0] // ROUTINGS
+
+
 def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     inputs = plain = layer.make_inputs(workload, settings)
     if settings.format is not None:
@@ -64,11 +70,10 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
         enter(name, partial(moe, backend=backend))
     peers = {"composed": partial(enter, "composed", layer.composed)}
     absent = admit(peers if settings.peers else {})
-    touched = sum(len(ids.unique()) for ids in inputs.ids.split(tokens))
-    moved = touched * (inputs.up.nbytes + inputs.down.nbytes) // workload.experts
-    seconds = _against_copy(contenders, moved, settings)
+    moved = decode_bytes(inputs, tokens)
+    seconds = _against_copy(contenders, moved * ROUTINGS, settings)
     per_call = {name: total / ROUTINGS for name, total in seconds.items()}
-    return Result(workload.name, f"T={tokens}", moved // ROUTINGS, per_call, absent)
+    return Result(workload.name, f"T={tokens}", moved, per_call, absent)
 
 
 def _routing(workload: Workload, settings: Settings) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grouped_gemm import gmm, keep_fp8_weights, moe, quantize
 from grouped_gemm.bench import fp8_peers, layer
-from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decoder
+from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decode_bytes, decoder
 from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import race, race_graphs
@@ -85,8 +85,7 @@ def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
         for name, function, weights in contenders:
             calls[name] = decoder(function, layer.Inputs._make([*first, *weights]), tokens)
             _verify(name, [torch.cat(calls[name]())], [expected[: tokens * ROUTINGS]])
-        touched = sum(len(ids.unique()) for ids in first[1].split(tokens))
-        moved = touched * (inputs.up[0].nbytes + inputs.down[0].nbytes) // ROUTINGS
+        moved = decode_bytes(inputs, tokens)
         seconds = race(calls, settings.method, settings.device)
         per_call = {name: total / ROUTINGS for name, total in seconds.items()}
         yield Result(workload.name, f"T={tokens}", moved, per_call)

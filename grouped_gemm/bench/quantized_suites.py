@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grouped_gemm import linear, moe, quantize
 from grouped_gemm.bench import layer
-from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decoder
+from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decode_bytes, decoder
 from grouped_gemm.bench.dense_suites import without_experts
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import graphed, race
@@ -42,8 +42,7 @@ def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
             contenders[name] = decoder(function, first, tokens)
             verify(name, [torch.cat(contenders[name]())], [expected[: tokens * ROUTINGS]])
     for tokens, contenders in replays.items():
-        touched = sum(len(ids.unique()) for ids in inputs.ids.split(tokens)[:ROUTINGS])
-        moved = touched * (inputs.up[0].nbytes + inputs.down[0].nbytes) // ROUTINGS
+        moved = decode_bytes(inputs, tokens)
         seconds = race(contenders, settings.method, settings.device)
         yield Result(
             workload.name, f"T={tokens}", moved, {n: t / ROUTINGS for n, t in seconds.items()}
