@@ -12,7 +12,7 @@ from typing import NamedTuple
 from build_support import architectures, toolchain
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
-_ROUTING = ["routing/sort.cu", "routing/move.cu", "routing/activate.cu"]
+_ROUTING = ["routing/sort.cu", "routing/move.cu", "routing/activate.cu", "routing/router.cu"]
 
 
 class Recipe(NamedTuple):

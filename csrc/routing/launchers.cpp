@@ -1,4 +1,5 @@
 #include "grouped_gemm/runtime/arguments.hpp"
+#include "routing/router.hpp"
 #include "routing/routing.hpp"
 
 namespace grouped_gemm::routing {
@@ -47,13 +48,63 @@ void differentiate_rows(const Step& step) {
   sum_parts(step, sums, step.tensor("addend"), step.tensor("rows"), step.tensor("grad_weights"));
 }
 
+template <class T>
+T* data(const Step& step, std::string_view name) {
+  return static_cast<T*>(step.tensor(name).data);
+}
+
+Router router_of(const Step& step) {
+  auto integer = [&](std::string_view name) { return static_cast<int>(step.number(name)); };
+  const Stack logits = step.tensor("logits");
+  const bool tallies = step.has("shares") || step.has("squares");
+  return {data<float>(step, "logits"),
+          static_cast<int>(logits.rows),
+          tallies ? static_cast<int>(step.counts.rows) : 1,
+          static_cast<int>(logits.columns),
+          static_cast<Score>(integer("score")),
+          integer("renormalize") != 0,
+          static_cast<float>(step.number("scale")),
+          integer("top_k"),
+          integer("num_groups"),
+          integer("top_groups"),
+          integer("group_top_k"),
+          data<int64_t>(step, "ids"),
+          data<float>(step, "weights"),
+          data<float>(step, "scores"),
+          data<float>(step, "shares"),
+          data<float>(step, "squares")};
+}
+
+size_t route_bytes(const Step& step) {
+  return step.has("shares") ? route_scratch_bytes(router_of(step)) : 0;
+}
+
+void route_tokens(const Step& step) {
+  const Stack given = step.tensor("given");
+  route(step, router_of(step),
+        {data<float>(step, "bias"),
+         data<int8_t>(step, "padding"),
+         {given.data, given.dtype == DType::kInt64},
+         data<int64_t>(step, "counts"),
+         data<int64_t>(step, "tokens")},
+        static_cast<float*>(step.scratch.data));
+}
+
+void differentiate_route(const Step& step) {
+  route_gradient(step, router_of(step), data<float>(step, "out"));
+}
+
 }  // namespace
 }  // namespace grouped_gemm::routing
 
 grouped_gemm::Launchers grouped_gemm::routing_launchers() {
   using namespace routing;
-  return {
-      {"sort", {sort_slots, sort_bytes}}, {"gather", {move<gather>}},
-      {"combine", {move<combine>}},       {"dots", {move<dots>}},
-      {"activate", {activate_rows}},      {"differentiate", {differentiate_rows, partial_bytes}}};
+  return {{"sort", {sort_slots, sort_bytes}},
+          {"gather", {move<gather>}},
+          {"combine", {move<combine>}},
+          {"dots", {move<dots>}},
+          {"activate", {activate_rows}},
+          {"differentiate", {differentiate_rows, partial_bytes}},
+          {"route", {route_tokens, route_bytes}},
+          {"route_gradient", {differentiate_route}}};
 }

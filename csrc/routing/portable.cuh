@@ -46,20 +46,30 @@ __device__ T read_once(const T& from) {
 __device__ inline uint4 read_once(const uint4& from) { return __ldcs(&from); }
 #endif
 
-// The sum over each aligned run of kTeam threads, all of which must call it.
-template <int kTeam>
-__device__ float team_sum(float value) {
+// A team is an aligned run of kTeam threads, all of which must call these.
+template <int kTeam, class T>
+__device__ T team_exchange(T value, int distance) {
   static_assert(kTeam < 32);
+#ifdef __HIP_PLATFORM_AMD__
+  return __shfl_xor(value, distance);
+#else
+  const unsigned team = ((1u << kTeam) - 1) << (threadIdx.x % 32 / kTeam * kTeam);
+  return __shfl_xor_sync(team, value, distance);
+#endif
+}
+
+template <int kTeam, class T, class F>
+__device__ T team_reduce(T value, F f) {
 #pragma unroll
   for (int distance = 1; distance < kTeam; distance *= 2) {
-#ifdef __HIP_PLATFORM_AMD__
-    value += __shfl_xor(value, distance);
-#else
-    const unsigned team = ((1u << kTeam) - 1) << (threadIdx.x % 32 / kTeam * kTeam);
-    value += __shfl_xor_sync(team, value, distance);
-#endif
+    value = f(value, team_exchange<kTeam>(value, distance));
   }
   return value;
+}
+
+template <int kTeam>
+__device__ float team_sum(float value) {
+  return team_reduce<kTeam>(value, [](float x, float y) { return x + y; });
 }
 
 inline constexpr int kThreads = 256;

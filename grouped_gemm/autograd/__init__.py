@@ -6,6 +6,7 @@ from grouped_gemm.autograd._fp8_copies import keep_fp8_weights, note_autocast
 from grouped_gemm.autograd._layer import layer
 from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.autograd._product import product, product_into
+from grouped_gemm.autograd._router import route
 from grouped_gemm.autograd._routing import combine, dots, gather, sort_slots
 from grouped_gemm.autograd._sms import reserve_sms
 
@@ -26,5 +27,6 @@ __all__ = [
     "product",
     "product_into",
     "reserve_sms",
+    "route",
     "sort_slots",
 ]

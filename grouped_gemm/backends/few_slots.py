@@ -8,8 +8,10 @@ from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
 from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Quantized, Value, parts
 
 
-def refusal(builder: Builder, layer: Any, activation: Activation) -> str | None:
+def refusal(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> str | None:
     x, up, down = layer[:3]
+    if fp8 and not (isinstance(up, Quantized) and isinstance(down, Quantized)):
+        return "they cast no weights to FP8"
     if any(map(builder.is_empty, (layer.ids, up, down))):
         return "there is nothing to multiply"
     if layer.ids.shape[1] > FEW_SLOTS_TOP_K:
@@ -23,13 +25,14 @@ def refusal(builder: Builder, layer: Any, activation: Activation) -> str | None:
     return None
 
 
-def lower(builder: Builder, layer: Any, activation: Activation) -> Value:
+def lower(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> Value:
     x = alignment.aligned(builder, layer.x)
-    routing = {"ids": builder.contiguous(layer.ids), "weights": builder.contiguous(layer.weights)}
+    ids, weights = map(builder.contiguous, (layer.ids, layer.weights))
+    common: dict[str, Any] = {"ids": ids, "weights": weights, "casts": fp8}
     hidden = builder.empty((ROWS, layer.down.shape[2]), x.dtype)
     out = builder.empty((TOKENS, x.shape[1]), x.dtype)
     up, down = (
-        routing | (arguments.of_weight(w) if isinstance(w, Quantized) else {"b": w})
+        common | (arguments.of_weight(w) if isinstance(w, Quantized) else {"b": w})
         for w in (layer.up, layer.down)
     )
     builder.launch("few_slots.up", **up, **parts(activation), a=x, bias=layer.up_bias, out=hidden)

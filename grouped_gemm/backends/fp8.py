@@ -32,11 +32,11 @@ def cast_weight(builder: Builder, weight: Value, by_kernel: bool) -> Quantized:
     return copy
 
 
-def cast_rows(builder: Builder, product: Product) -> tuple[Product, Value]:
-    """The product of its rows in FP8, gathered and in the kernel's own order; and their scales."""
+def cast_rows(builder: Builder, product: Product, gathers: bool = False) -> Product:
+    """With `a` in FP8, and in the kernel's own order."""
     rows, depth = product.out.shape[0], product.depth
     padded = depth + layout.padding(depth, torch.float8_e4m3fn)
-    values = builder.empty((rows, padded), torch.float8_e4m3fn)
+    values = builder.empty((rows if gathers else product.a.shape[0], padded), torch.float8_e4m3fn)
     scales = builder.empty((rows,), torch.float32)
     builder.launch(
         "fp8.cast_rows",
@@ -44,8 +44,9 @@ def cast_rows(builder: Builder, product: Product) -> tuple[Product, Value]:
         rows=product.gather and product.gather.rows,
         values=values,
         scales=scales,
+        gathers=gathers,
     )
-    return product._replace(a=values, gather=None), scales
+    return product._replace(a=values, gather=None if gathers else product.gather, row_scales=scales)
 
 
 def widened(builder: Builder, product: Product) -> Product:

@@ -22,10 +22,14 @@ def unavailability(machine: Machine) -> str | None:
 
 def refusal(product: Product, machine: Machine) -> str | None:
     step, dtype = product.epilogue, product.a.dtype
-    if product.gather is not None and not product.fp8:
+    if product.gather is not None:
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
-        if product.a.padding or product.depth == 0 or product.out.dtype != dtype:
+        if (
+            (product.a.padding and not product.fp8)
+            or product.depth == 0
+            or product.out.dtype != dtype
+        ):
             return "a gathering load moves whole vectors of 8, for a result of their type"
     if isinstance(product.b, Quantized) and (reason := quantized.refusal(product)):
         return reason
@@ -48,7 +52,8 @@ def lower(builder: Builder, product: Product) -> None:
     more: dict[str, Any] = {"of_b": alignment.exchanges(product)}
     if product.fp8:
         name, usable = f"fp8_{_kernel(product)}", not product.accumulate
-        product, more["row_scales"] = fp8.cast_rows(builder, product)
+        product = product if product.row_scales else fp8.cast_rows(builder, product)
+        more["row_scales"] = product.row_scales
     elif isinstance(product.b, Quantized):
         name, usable = "quantized", not product.accumulate
         product = quantized.with_input(builder, product)

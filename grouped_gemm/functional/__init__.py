@@ -1,24 +1,22 @@
 """The public functions: each one's signature and checks, and its call of an op."""
 
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
-from grouped_gemm.functional._balance import auxiliary, summed
+from grouped_gemm.functional._balance import Aux, Balance, summed
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
 from grouped_gemm.functional._mlp import mlp
 from grouped_gemm.functional._moe import adapted_moe, moe
 from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
-from grouped_gemm.functional._router import SCORES, Aux, Routing, Rule, route
+from grouped_gemm.functional._router import Routing, route
 from grouped_gemm.functional._sinkhorn import sinkhorn
 
 __all__ = [
-    "SCORES",
     "Activation",
     "ActivationLike",
     "Aux",
+    "Balance",
     "Routing",
-    "Rule",
     "adapted_moe",
-    "auxiliary",
     "gmm",
     "linear",
     "mlp",

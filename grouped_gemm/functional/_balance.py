@@ -1,46 +1,61 @@
 """Measures how evenly a routing loads the experts."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grouped_gemm.functional._router import FAINT, SCORES, Aux, Routing
+from grouped_gemm.backends import torch_router
+from grouped_gemm.functional._router import Routing
+from grouped_gemm.steps import Routed
 
 
-def auxiliary(
-    routing: Routing, score: str = "sigmoid", by_sequence: bool = False, group: Any = None
-) -> Aux:
-    """The load-balancing loss of Switch Transformers, and the z-loss of ST-MoE.
+class Aux(NamedTuple):
+    """A layer's auxiliary losses, unscaled, and its load."""
 
-    Dropped slots count in neither, and nor does a token that has no other.
-    """
-    *leading, experts = routing.scores.shape
-    if by_sequence and (group is not None or not leading):
-        raise ValueError(
-            "balance_by_sequence is True; expected x as [..., tokens, H], and no balance_group"
+    load_balancing_loss: Tensor  # 1 when the load is even
+    z_loss: Tensor
+    tokens_per_expert: Tensor  # [E], int64
+
+
+class Balance:
+    """One call's losses. A Router that is given it leaves its result there, with their sums."""
+
+    def __init__(self, x: Tensor, by_sequence: bool, group: Any) -> None:
+        if by_sequence and (group is not None or x.dim() < 2):
+            raise ValueError(
+                "balance_by_sequence is True; expected x as [..., tokens, H], and no balance_group"
+            )
+        # Without by_sequence, all tokens are one sequence.
+        self.sequences = math.prod(x.shape[:-2]) if by_sequence else 1
+        self.by_sequence, self.group = by_sequence, group
+        self.routed: Routed | None = None
+        self.logits: Tensor | None = None
+
+    def losses(self, routing: Routing, score: str) -> Aux:
+        """The load-balancing loss of Switch Transformers, and the z-loss of ST-MoE.
+
+        Dropped slots count in neither, and nor does a token that has no other.
+        """
+        sums, ids, logits, scores = self.routed, routing.expert_ids, routing.logits, routing.scores
+        # Another router's, or one that a hook has changed.
+        if sums is None or not (
+            ids is sums.ids and logits is self.logits and scores is sums.scores
+        ):
+            sums = torch_router.tally(Routed(None, scores, ids), logits, score, self.sequences)
+        dtype, load = sums.shares.dtype, summed(sums.counts, self.group)
+        tokens = sums.tokens.to(dtype).clamp(min=1)
+        whole, squares, counts = (
+            load.sum(1, dtype=dtype).clamp(min=1) * tokens,
+            sums.squares,
+            sums.counts,
         )
-    # Without by_sequence, all tokens are one sequence.
-    cut = len(leading) - 1 if by_sequence else 0
-    shape = math.prod(leading[:cut]), math.prod(leading[cut:])
-    dtype = torch.promote_types(routing.scores.dtype, torch.float)
-    ids = routing.expert_ids.long().reshape(*shape, routing.expert_ids.shape[-1])
-    kept = (ids >= 0) & (ids < experts)
-    bins = torch.where(kept, ids, experts).flatten(1)
-    counts = bins.new_zeros(shape[0], experts + 1).scatter_add(1, bins, torch.ones_like(bins))
-    counts = counts[:, :experts]
-    load = summed(counts, group)
-    load = load.to(dtype) / load.sum(1, keepdim=True).clamp(min=1)
-
-    routed = kept.any(-1, keepdim=True)
-    tokens = routed.sum((1, 2))
-    logits = torch.where(routed, routing.logits.reshape(*shape, experts).to(dtype), 0)
-    scores = torch.where(routed, routing.scores.reshape(*shape, experts).to(dtype), 0)
-    shares = _shares(scores, logits, SCORES.get(score, 1.0)).sum(1)
-    each = experts * (load * shares).sum(1) / tokens.clamp(min=1)
-    z_loss = (logits.logsumexp(-1, True).square() * routed).sum() / tokens.sum().clamp(min=1)
-    return Aux(each.sum() / (tokens > 0).sum().clamp(min=1), z_loss, counts.sum(0))
+        if self.by_sequence:
+            whole = whole * (sums.tokens > 0).sum().clamp(min=1)
+            squares, counts, tokens = squares.sum(), counts.sum(0), sums.tokens.sum().clamp(min=1)
+        factors = load / (whole.unsqueeze(1) / load.shape[1])
+        return Aux((factors * sums.shares).sum(), (squares / tokens).view(()), counts.view(-1))
 
 
 def summed(counts: Tensor, group: Any) -> Tensor:
@@ -49,11 +64,3 @@ def summed(counts: Tensor, group: Any) -> Tensor:
         counts = counts.clone(memory_format=torch.contiguous_format)
         torch.distributed.all_reduce(counts, group=group)
     return counts
-
-
-def _shares(scores: Tensor, logits: Tensor, power: float) -> Tensor:
-    """Each score over its token's sum. Those too faint to divide come from the logits."""
-    total = scores.sum(-1, keepdim=True)
-    faint = (logits.amax(-1, keepdim=True) < FAINT) & (total < 1e-12)
-    shares = scores / torch.where(faint | (total == 0), 1, total)
-    return torch.where(faint, (logits if power == 1 else logits * power).softmax(-1), shares)

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+from grouped_gemm import autograd
+from grouped_gemm.backends import torch_router
+from grouped_gemm.plan import Options
 from grouped_gemm.runtime import checks as check
-
-# Where the logits are far below zero, each score is exp(logit * this), up to a common factor.
-SCORES = {"softmax": 1.0, "sigmoid": 1.0, "sqrt_softplus": 0.5}
-FAINT = -40  # below this logit, sigmoid and softplus are exp to every bit of fp64
+from grouped_gemm.steps import Routed, Rule
 
 
 class Routing(NamedTuple):
@@ -23,51 +24,43 @@ class Routing(NamedTuple):
     scores: Tensor  # [..., E], not negative
 
 
-class Aux(NamedTuple):
-    """A layer's auxiliary losses, unscaled, and its load."""
-
-    load_balancing_loss: Tensor  # 1 when the load is even
-    z_loss: Tensor
-    tokens_per_expert: Tensor  # [E], int64
-
-
-class Rule(NamedTuple):
-    """nn.Router's options."""
-
-    top_k: int
-    score: str
-    renormalize: bool
-    scale: float
-    num_groups: int | None
-    top_groups: int | None
-    group_top_k: int
-
-
 def route(
     x: Tensor,
     weight: Tensor,
     rule: Rule,
+    scale: float,
     selection_bias: Tensor | None,
     padding_mask: Tensor | None,
     expert_ids: Tensor | None,
-) -> Routing:
+    sequences: int,
+) -> tuple[Tensor, Routed]:
+    """The logits, and what follows from them."""
     _check(x, weight, rule, padding_mask, expert_ids)
-    padding = None if padding_mask is None else padding_mask.unsqueeze(-1)
-    if padding is not None:  # which may hold anything
-        x = x.masked_fill(padding, 0)
-    # Near ties between experts are decided by bits that 16-bit scores do not have.
+    if selection_bias is not None:
+        check.device("selection_bias", selection_bias, x.device)
+        check.shape("selection_bias", selection_bias, [("E", weight.shape[0])])
+    padding = None if padding_mask is None else padding_mask.to(torch.int8)
+    if padding_mask is not None:  # which may hold anything
+        x = x.masked_fill(padding_mask.unsqueeze(-1), 0)
+    # Near ties between experts are decided by bits that 16-bit logits do not have.
     dtype = torch.promote_types(x.dtype, torch.float32)
-    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
-        logits = F.linear(x.to(dtype), weight.to(dtype))
-    scores = _scores(logits, rule.score)
-    if expert_ids is None:
-        ids, dropped = _choose(logits.detach(), scores.detach(), selection_bias, rule), padding
-    else:
-        ids, dropped = expert_ids.long(), (expert_ids == -1) | (expert_ids == weight.shape[0])
-        dropped = dropped if padding is None else dropped | padding
-    weights = _weights(logits, scores, ids, dropped, rule)
-    ids = ids if padding is None else ids.masked_fill(padding, -1)
-    return Routing(ids, weights if rule.scale == 1 else weights * rule.scale, logits, scores)
+    # Our ops have no forward mode, and know no tensor subclass such as DTensor.
+    if forward_ad._current_level >= 0 or not _is_plain(x, weight):
+        with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(x.to(dtype), weight.to(dtype))
+        given = selection_bias, padding, expert_ids
+        return logits, torch_router.route(logits, *given, rule, scale, sequences)
+    if x.dtype != weight.dtype:
+        x, weight = x.to(dtype), weight.to(dtype)
+    options = Options(trans_b=True, dtype=dtype, steady=True)
+    logits = autograd.product((x, weight, None, None, None, None, None, None), options)[0]
+    options = Options(rule=(*rule,), scale=float(scale))
+    tensors = logits, selection_bias, padding, expert_ids
+    return logits, Routed(*autograd.route(tensors, options, rows=sequences))
+
+
+def _is_plain(*tensors: Tensor) -> bool:
+    return not any(hasattr(x, "__tensor_flatten__") for x in tensors)
 
 
 def _check(
@@ -86,54 +79,3 @@ def _check(
         check.tensor("expert_ids", expert_ids, check.INTEGERS)
         check.device("expert_ids", expert_ids, x.device)
         check.shape("expert_ids", expert_ids, [*tokens, ("top_k", rule.top_k)])
-
-
-def _scores(logits: Tensor, score: str) -> Tensor:
-    if score == "softmax":
-        return logits.softmax(-1)
-    return logits.sigmoid() if score == "sigmoid" else _log_scores(logits, score).exp()
-
-
-def _log_scores(logits: Tensor, score: str) -> Tensor:
-    """Up to a constant for each token. They and their gradients are finite for any logit."""
-    if score == "softmax":
-        return logits
-    if score == "sigmoid":
-        return F.logsigmoid(logits)
-    usual = F.softplus(logits.clamp(min=FAINT), threshold=-FAINT).log()
-    return torch.where(logits <= FAINT, logits, usual) / 2
-
-
-def _choose(logits: Tensor, scores: Tensor, selection_bias: Tensor | None, rule: Rule) -> Tensor:
-    """Scores that underflow or saturate are equal, but their logits still tell them apart."""
-    by_logit = _descending(logits)
-    if selection_bias is None and rule.num_groups is None:
-        return by_logit[..., : rule.top_k].contiguous()
-    merits = scores if selection_bias is None else scores + selection_bias
-    if rule.num_groups is not None:
-        groups = merits.unflatten(-1, (rule.num_groups, -1))
-        best = groups.topk(min(rule.group_top_k, groups.shape[-1])).values.sum(-1)
-        chosen = _descending(best)[..., : rule.top_groups]
-        others = torch.ones_like(best, dtype=torch.bool).scatter(-1, chosen, False)
-        merits = groups.masked_fill(others.unsqueeze(-1), -torch.inf).flatten(-2)
-    return by_logit.gather(-1, _descending(merits.gather(-1, by_logit))[..., : rule.top_k])
-
-
-def _descending(x: Tensor) -> Tensor:
-    """Ties go to the lower index."""
-    return x.argsort(dim=-1, descending=True, stable=True)
-
-
-def _weights(
-    logits: Tensor, scores: Tensor, ids: Tensor, dropped: Tensor | None, rule: Rule
-) -> Tensor:
-    if dropped is not None:  # moe names any other id that is out of range
-        ids = ids.clamp(0, logits.shape[-1] - 1)
-    if rule.renormalize:  # from logarithms, since the chosen scores may all underflow
-        logs = _log_scores(logits.gather(-1, ids), rule.score)
-        if dropped is not None:
-            logs = logs.masked_fill(dropped, torch.finfo(logs.dtype).min)
-        weights = logs.softmax(-1)
-    else:
-        weights = scores.gather(-1, ids)
-    return weights if dropped is None else weights.masked_fill(dropped, 0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import ActivationLike, Aux, auxiliary
+from grouped_gemm.functional import ActivationLike, Aux, Balance
 from grouped_gemm.nn._experts import Experts, SharedExperts
 from grouped_gemm.nn._router import Router
 from grouped_gemm.runtime.checks import weight_dtype
@@ -86,15 +86,17 @@ class MoE(nn.Module):
             balance_by_sequence: takes the balancing loss of each [tokens, H] of x, and their mean.
             balance_group: a process group over which that loss sums its counts.
         """
-        given = {"padding_mask": padding_mask, "expert_ids": expert_ids}
+        given: dict[str, Any] = {"padding_mask": padding_mask, "expert_ids": expert_ids}
+        balance = Balance(x, balance_by_sequence, balance_group) if return_aux else None
+        if type(self.gate).forward is Router.forward and "forward" not in self.gate.__dict__:
+            given["_balance"] = balance
         routing = self.gate(x, **{name: each for name, each in given.items() if each is not None})
         y = self.experts(x, routing.expert_ids, routing.expert_weights)
         if "shared_experts" in self._modules:
             y = y + self._shared(x, padding_mask)
-        if not return_aux:
+        if balance is None:
             return y
-        score = getattr(self.gate, "score", "sigmoid")
-        return y, auxiliary(routing, score, balance_by_sequence, balance_group)
+        return y, balance.losses(routing, getattr(self.gate, "score", "sigmoid"))
 
     def _shared(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
         weights = None

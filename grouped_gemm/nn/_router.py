@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import SCORES, Routing, Rule, route, summed
+from grouped_gemm.functional import Balance, Routing, route, summed
 from grouped_gemm.nn._parameters import check_counts, parameter, reset_linear
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.steps import SCORES, Rule
 
 
 class Router(nn.Module):
@@ -74,12 +75,23 @@ class Router(nn.Module):
             self.selection_bias.zero_()
 
     def forward(
-        self, x: Tensor, *, padding_mask: Tensor | None = None, expert_ids: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        padding_mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        _balance: Balance | None = None,
     ) -> Routing:
         """A token where padding_mask is True gets the id -1. expert_ids replays a routing."""
-        groups = self.num_groups, self.top_groups, self.group_top_k
-        rule = Rule(self.top_k, self.score, self.renormalize, self.scale, *groups)
-        return route(x, self.weight, rule, self.selection_bias, padding_mask, expert_ids)
+        groups = self.num_groups or 0, self.top_groups or 0, self.group_top_k
+        score, renormalize = SCORES.index(self.score), int(bool(self.renormalize))
+        rule = Rule(score, renormalize, self.top_k, *groups, int(_balance is not None))
+        given = self.selection_bias, padding_mask, expert_ids
+        sequences = 1 if _balance is None else _balance.sequences
+        logits, routed = route(x, self.weight, rule, self.scale, *given, sequences)
+        if _balance is not None:
+            _balance.logits, _balance.routed = logits, routed
+        return Routing(routed.ids, routed.weights, logits, routed.scores)
 
     @torch.no_grad()
     def update_selection_bias(

@@ -15,6 +15,7 @@ from grouped_gemm.plan._layer import (
     reaches_pre,
 )
 from grouped_gemm.plan._plan import Plan
+from grouped_gemm.plan._router import ROUTE, ROUTE_GRADIENT
 from grouped_gemm.plan._rules import default_backends, forced_backend
 from grouped_gemm.plan._single import CAST, MOVE, OUTER, PRODUCT, SORT, MoveInputs, ProductInputs
 from grouped_gemm.plan._spec import Options, Schedule, Spec
@@ -29,6 +30,8 @@ __all__ = [
     "MOVE",
     "OUTER",
     "PRODUCT",
+    "ROUTE",
+    "ROUTE_GRADIENT",
     "SORT",
     "Kept",
     "Layer",

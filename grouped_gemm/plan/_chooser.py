@@ -68,19 +68,19 @@ class Chooser:
         """The result, if the kernels for few slots are to run all of the forward pass."""
         if layer.ids is None or self.spec.keep:
             return None
+        casts = self._fp8_backend(layer.x.dtype) is not None
         reason = (
             (self.forced and f"the back end is {self.forced}")
             or rules.unfitness("cutlass", self.machine, layer.x.dtype)
             or ((layer.up_a or layer.down_a) and "they take no adapter")
-            or (self._fp8_backend(layer.x.dtype) and "they multiply in 16 bits, not in FP8")
-            or few_slots.refusal(self.builder, layer, activation)
+            or few_slots.refusal(self.builder, layer, activation, casts)
             or rules.against_few_slots(self.builder, layer.up, layer.ids.shape[1])
         )
         if self.builder.refused("the kernels for few slots", reason):
             return None
         if self.spec.blocking:
             self.builder.run(torch_steps.check_ids, layer.ids, layer.up.shape[0])
-        return few_slots.lower(self.builder, layer, activation)
+        return few_slots.lower(self.builder, layer, activation, casts)
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
@@ -229,7 +229,8 @@ class Chooser:
             product = self._in_fp8(product)
         builder, is_quantized = self.builder, isinstance(product.b, Quantized)
         named = self.spec.options.backend not in (None, "torch")
-        plain = not (is_quantized or product.accumulate)
+        steady = self.spec.options.steady and not self._against_dense("cutlass", product.a)
+        plain = not (is_quantized or product.accumulate or steady)
         if product.trans_a and product.out.dtype != product.a.dtype:
             plain = False
         if product.sizes is None and plain and not named:
@@ -247,11 +248,14 @@ class Chooser:
                 return self._split(product)
         if product.gather is not None:
             reason = nothing or backend.refusal(product, self.machine)
-            if product.a in self._gathered:
+            is_cast = product.fp8 and name == "hopper"
+            if product.a in self._gathered and not is_cast:
                 reason = "a pass has gathered those rows already"
             elif not reason:
                 reason = rules.against_gathering(builder, product, name)
-            if builder.refused(f"gather in {name}'s load", reason):
+            if builder.refused(f"gather in {name}'s load", reason) and is_cast:
+                product = fp8.cast_rows(builder, product, gathers=True)
+            elif reason:
                 product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
         if product.sizes is not None or not is_quantized:
             product = product._replace(sizes=self._sizes_for(name, product.sizes))

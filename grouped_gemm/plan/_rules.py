@@ -58,8 +58,6 @@ def against_gathering(builder: Builder, product: Product, backend: str) -> str |
     On hopper that is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
     gathered operand would have been multicast. It is nothing while the weights' bytes set the pace.
     """
-    if product.fp8:  # the pass that casts the rows gathers them
-        return None
     if backend != "hopper" and isinstance(product.b, Quantized):  # the warp-level kernel
         return None
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536

@@ -2,12 +2,14 @@
 
 from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
 from grouped_gemm.steps._builder import Builder, Launch, Run
+from grouped_gemm.steps._router import SCORES, Routed, Rule
 from grouped_gemm.steps._steps import Activate, Differentiate, Product, Quantized, Routing
 from grouped_gemm.steps._value import ROWS, TOKENS, Count, Value, dense_strides
 
 __all__ = [
     "NAMED",
     "ROWS",
+    "SCORES",
     "TOKENS",
     "Activate",
     "Activation",
@@ -17,7 +19,9 @@ __all__ = [
     "Launch",
     "Product",
     "Quantized",
+    "Routed",
     "Routing",
+    "Rule",
     "Run",
     "Value",
     "dense_strides",

@@ -77,6 +77,7 @@ class Product(NamedTuple):
     epilogue: Activate | Differentiate | None = None
     adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
+    row_scales: Value | None = None  # [M], once they are
 
     @property
     def experts(self) -> int:

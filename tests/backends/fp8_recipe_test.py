@@ -27,13 +27,11 @@ def test_every_peak_gets_the_references_scale(host_code):
 
 
 def test_rows_are_cast_to_the_order_of_the_packed_weights(host_code):
-    """To an FP8 MMA, word w is in row lane / 4 + w % 2 * 8, from lane % 4 * 4 + w / 2 * 16."""
     values = torch.randint(127, (16, 64), dtype=torch.uint8)
     weight = QuantizedWeight(values.view(torch.float8_e4m3fn), torch.ones(16), format="fp8")
-    # [piece, lane / 4, lane % 4, w / 2, w % 2, byte]
-    seen = weight.values.view(torch.uint8).view(2, 8, 4, 2, 2, 4).permute(4, 1, 0, 3, 2, 5)
+    seen = weight.values.view(torch.uint8).view(4, 16, 16).transpose(0, 1)  # by feature and run
     order = [host_code.fp8_depth_at(place) for place in range(16)]
-    assert_same(seen.reshape(16, 4, 16), values.view(16, 4, 16)[..., order])
+    assert_same(seen, values.view(16, 4, 16)[..., order])
 
 
 @given(st.lists(st.just(0.0) | st.integers(-120, 60).map(lambda e: 1.3 * 2.0**e), max_size=40))

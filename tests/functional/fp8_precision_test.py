@@ -260,3 +260,33 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@targets(*(("hopper", "cuda", dtype) for dtype in (BF16, FP16)))
+@pytest.mark.parametrize("kind", ["channels", "blocks"])
+@pytest.mark.parametrize("size", [0, 1e-3, 1, 30])
+def test_one_token_follows_the_recipe_in_two_launches(target, kind, size, steps):
+    up, down = (as_kind(kind, w) for w in weights(target, hidden=1160, intermediate=192)[:2])
+    x, ids = size * target.randn(1, 1160), torch.tensor([[2, -1, 0]], device="cuda")
+    w = torch.rand(1, 3, device="cuda") / max(size, 1e-3)
+    found = moe(x, ids, w, up, down, precision="fp8")
+    assert steps == ["few_slots.up", "few_slots.down"]
+    assert error(found, moe(x, ids, w, up, down, precision="fp8", backend="torch")) < 0.025
+
+
+@on_hopper
+@pytest.mark.parametrize(("n", "k"), [(40, 70_001), (9000, 24), (2100, 2100)])
+def test_lines_longer_than_a_block_holds_follow_the_recipe(target, n, k):
+    a, b = target.randn(5, k), target.randn(2, n, k, scale=0.1)
+    a[1, -1], a[2, 0], b[0, -1, -1], b[1, 0, 0] = 300, -70, 9, 9
+    ours, right = (
+        with_gradients(
+            lambda a, name=name: gmm(
+                a, b, target.sizes([2, 3]), trans_b=True, precision="fp8", backend=name
+            ),
+            [a],
+            torch.ones(5, n, device="cuda"),
+        )[0]
+        for name in ("hopper", "torch")
+    )
+    assert max(map(error, ours, right)) < 0.015

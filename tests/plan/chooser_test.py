@@ -214,7 +214,12 @@ def test_fp8_on_hopper_casts_before_each_product_and_keeps_the_weight_gradients(
     forward, backward = map(names, layer_plans(gpu(90), precision="fp8"))
     casts = ["fp8.cast_weight", "fp8.cast_rows"]
     first = forward.index(casts[0])
-    assert forward[first:][:6] == [*casts, "hopper.fp8_activate", *casts, "hopper.fp8_product"]
+    assert forward[first:][:6] == [
+        *casts,
+        "hopper.fp8_activate+gather",
+        *casts,
+        "hopper.fp8_product",
+    ]
     assert [name.partition("+")[0] for name in backward if name.startswith("hopper")] == [
         "hopper.fp8_differentiate",
         "hopper.product",
@@ -223,10 +228,18 @@ def test_fp8_on_hopper_casts_before_each_product_and_keeps_the_weight_gradients(
     ]
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 4096])
+def test_the_kernels_for_few_slots_cast_their_rows_but_no_weights():
+    torch.use_deterministic_algorithms(False)
+    options = {"trains": False, "precision": "fp8"}
+    (forward,) = layer_plans(gpu(90), 1, format="fp8", **options)
+    assert [step.arguments["casts"] for step in forward.instructions()] == [True, True]
+    assert "hopper.fp8_product" in names(layer_plans(gpu(90), 1, **options)[0])
+
+
+@pytest.mark.parametrize("tokens", [16, 4096])
 def test_fp8_weights_multiply_in_fp8_in_any_batch(tokens):
     (forward,) = layer_plans(gpu(90), tokens, format="fp8", trains=False, precision="fp8")
-    products = [name for name in names(forward) if "fp8" in name]
+    products = [name.partition("+")[0] for name in names(forward) if "fp8" in name]
     assert products[::2] == ["fp8.cast_rows"] * 2
     assert products[1::2] == ["hopper.fp8_activate", "hopper.fp8_product"]
 

@@ -59,7 +59,7 @@ def test_empty_blocks_come_back_as_zeros_and_the_largest_number_stays_finite(gro
 @each_scaling
 def test_it_is_stored_under_its_own_code(group_size):
     weight = quantize(torch.randn(3, 20, 130), "fp8", group_size)
-    assert weight.header.tolist()[:3] == [2, 108, group_size or 0]
+    assert weight.header.tolist()[:3] == [2, 109, group_size or 0]
     assert_same(quant.from_state_dict(weight.state_dict()).dequantize(), weight.dequantize())
 
 

@@ -20,7 +20,31 @@ struct Params {
   Stack a, bias, out;          // up: tokens to a row for each slot. down: the reverse
   Activation activation;
   int blocks_each;  // for a row of `out`
+  bool casts;       // the rows of `a` to FP8, for FP8 weights
 };
+
+// Gives `peaks` the largest magnitude of each of that many rows, from `first` on.
+__device__ inline void find_peaks(const Stack& a, int64_t first, int rows, uint32_t* peaks) {
+  if (threadIdx.x < rows) peaks[threadIdx.x] = 0;
+  __syncthreads();
+  constexpr int kLoads = 4, kColumns = kLoads * 32 * 8;  // of a warp at a time
+  const int parts = divide_up(a.columns, kColumns);
+  for (int i = threadIdx.x / 32; i < rows * parts; i += blockDim.x / 32) {
+    const int row = i / parts, from = (i - row * parts) * kColumns + 8 * lane();
+    const uint16_t* line = static_cast<const uint16_t*>(a.data) + (first + row) * a.row_stride;
+    fp8::Peak peak;
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j) {
+      const int column = from + j * 32 * 8;
+      const uint4 v =
+          column < a.columns ? __ldcg(reinterpret_cast<const uint4*>(line + column)) : uint4{};
+      peak.add(v.x), peak.add(v.y), peak.add(v.z), peak.add(v.w);
+    }
+    const uint32_t most = __reduce_max_sync(~0u, peak.magnitude());
+    if (lane() == 0) atomicMax(&peaks[row], most);
+  }
+  __syncthreads();
+}
 
 template <class Element>
 __device__ float bias_of(const Params& params, int expert, int feature) {
@@ -67,15 +91,26 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   };
   load_weights();
   if (!kUp) follow_earlier_kernels();
+  const int first_line = kUp ? row / top_k : first_slot;
+  constexpr bool kMayCast = format == Format::kFp8;
+  __shared__ uint32_t peaks[GG_FEW_SLOTS_TOP_K];
+  if (kMayCast && params.casts) find_peaks(params.a, first_line, slots, peaks);
 
   float totals[2] = {};
   for (; slot < slots; index += warps / kStrips, load_weights()) {
     if (expert == shape.matrices) continue;
-    const int64_t line = kUp ? row / top_k : first_slot + slot;
+    const int64_t line = first_line + slot;
     chunk.load_vector(static_cast<const Element*>(params.a.data) + line * params.a.row_stride,
                       index * C::kDepth, shape.depth);
-    const float low = C::factor(params.weights, expert, strip, 0),
-                high = C::factor(params.weights, expert, strip, 1);
+    float low = C::factor(params.weights, expert, strip, 0),
+          high = C::factor(params.weights, expert, strip, 1);
+    if constexpr (kMayCast) {
+      if (params.casts) {
+        const fp8::LineScale scale = fp8::scale_of<Element>(peaks[slot]);
+        chunk.cast_vector(scale);
+        low = high = __uint_as_float(scale.scale);
+      }
+    }
     float sums[4] = {};
     chunk.multiply(params.weights, exchanges[warp], sums);
     totals[0] += low * sums[0], totals[1] += high * sums[2];

@@ -3,6 +3,7 @@
 // same.
 #pragma once
 
+#include "cutlass_extensions/fp8/run.cuh"
 #include "cutlass_extensions/quantized/warp_mainloop.cuh"
 
 namespace grouped_gemm::few_slots {
@@ -32,6 +33,16 @@ __device__ inline uint4 stream_in(const char* from) {
   return v;
 }
 
+// Likewise for a lane's part of a piece that has its words apart.
+__device__ inline uint4 stream_words_in(const char* from) {
+  auto word = [&](int i) {
+    uint32_t v;
+    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from + 128 * i));
+    return v;
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 template <class Element>
 __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                              uint32_t b1) {
@@ -50,11 +61,12 @@ class Chunk {
   __device__ __forceinline__ void load_weights(const Weights& from, int matrix, int index, int k) {
     const QuantizedWeights& w = from.packed;
     const int64_t strip = w.strip(matrix, index);
-    const char* values = w.values + strip * w.pieces * kPieceBytes + 16 * lane();
+    const char* values =
+        w.values + strip * w.pieces * kPieceBytes + (Unpack::kByWord ? 4 : 16) * lane();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      pieces_[i] =
-          stream_in(values + lesser(k / Unpack::kPieceDepth + i, w.pieces - 1) * kPieceBytes);
+      const char* piece = values + lesser(k / Unpack::kPieceDepth + i, w.pieces - 1) * kPieceBytes;
+      pieces_[i] = Unpack::kByWord ? stream_words_in(piece) : stream_in(piece);
     }
     // Those of each run of the smallest group's depth, though several may be the same.
     constexpr int kParts = Unpack::kGroupBytes / 16;
@@ -70,6 +82,12 @@ class Chunk {
   __device__ __forceinline__ void load_vector(const Element* vector, int k, int depth) {
     const bool inside = 8 * lane() < lesser(kDepth, depth - k);
     vector_ = inside ? __ldcg(reinterpret_cast<const uint4*>(vector + k) + lane()) : uint4{};
+  }
+
+  // Replaces the vector by its FP8 values, which 16 bits hold exactly.
+  __device__ __forceinline__ void cast_vector(const fp8::LineScale& scale) {
+    auto round = [&](uint32_t& pair) { pair = fp8::round_pair<Element>(pair, scale); };
+    round(vector_.x), round(vector_.y), round(vector_.z), round(vector_.w);
   }
 
   __device__ __forceinline__ void multiply(const Weights& from, Exchange& shared,

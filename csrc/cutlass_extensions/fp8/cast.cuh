@@ -1,164 +1,186 @@
-// Casts 16-bit rows and weights to e4m3, each line with a scale of its own. A line is read twice:
-// for its peak, and then from the cache for its values.
+// Casts 16-bit rows and weights to e4m3, each line with a scale of its own. A team of threads holds
+// a line in registers while it finds the peak. Of a longer line, it reads the rest again.
+//
+// A kind of Lines has kAcross teams side by side, in neighbouring lanes. A thread holds kRuns runs
+// of each of kLines lines.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "cutlass_extensions/fp8/recipe.hpp"
+#include "cutlass_extensions/fp8/run.cuh"
+#include "cutlass_extensions/overlap.cuh"
 #include "cutlass_extensions/quantized/weights.hpp"
 #include "grouped_gemm/runtime/problem.hpp"
 
 namespace grouped_gemm::fp8 {
 
-inline constexpr int kCastThreads = 256;
-inline constexpr int kCastTile = 64;  // a weight's features and depths, for a block at a time
+inline constexpr int kLeastThreads = 256;  // of a block
+template <class Lines>                     // which then hold 128 KB, half of an SM's registers
+inline constexpr int kMostThreads = 4096 / (Lines::kLines * Lines::kRuns);
 
-// Eight 16-bit values.
-struct alignas(16) Eight {
-  uint16_t bits[8];
+// Tokens. With `rows`, each one's scale goes to the sorted rows of its slots, and with `gathers` so
+// do its values. Those are contiguous, in whole runs.
+struct Rows {
+  static constexpr int kAcross = 1, kLines = 1, kRuns = 4;
+  Stack tokens, rows, values;
+  float* scales;
+  bool gathers;
 
-  // From that column of an aligned line. Past its end they are zeros.
-  __device__ static Eight load(const void* line, int column, int columns) {
-    const uint16_t* from = static_cast<const uint16_t*>(line) + column;
-    if (column + 8 <= columns) return *reinterpret_cast<const Eight*>(from);
-    Eight rest;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) rest.bits[i] = column + i < columns ? from[i] : 0;
-    return rest;
+  GG_HOST_DEVICE int matrices() const { return 1; }
+  GG_HOST_DEVICE int lines() const { return tokens.rows; }
+  GG_HOST_DEVICE int runs() const { return values.columns / kRun; }
+
+  __device__ __forceinline__ void load(int, int line, int run, Run* to) const {
+    *to = Run::load(static_cast<const uint16_t*>(tokens.data) + line * tokens.row_stride,
+                    run * kRun, tokens.columns);
   }
 
-  // As integers, magnitudes keep their order, with NaN above infinity.
-  __device__ uint32_t magnitude(int i) const { return bits[i] & 0x7fff; }
+  __device__ __forceinline__ void store(int, int line, int run, const uint4& bytes) const {
+    each_row(line, gathers, [&](int row) {
+      static_cast<uint4*>(values.data)[int64_t{row} * runs() + run] = bytes;
+    });
+  }
+
+  __device__ void store_scale(int, int line, float scale) const {
+    each_row(line, rows.data, [&](int row) { scales[row] = scale; });
+  }
+
+  // Nothing reads the row of a dropped slot.
+  template <class F>
+  __device__ __forceinline__ void each_row(int token, bool sorted, F f) const {
+    if (!sorted) return f(token);
+    const int top_k = rows.columns, *own = static_cast<const int*>(rows.data) + token * top_k;
+#pragma unroll 4
+    for (int slot = 0; slot < top_k; ++slot) {
+      if (const int row = __ldg(own + slot); row >= 0) f(row);
+    }
+  }
 };
 
-template <class Element>
-__device__ float widen(uint16_t bits) {
-  return static_cast<float>(Element::bitcast(bits));
-}
+// The features of [E, N, K], packed as quantized/weights.hpp says. `lies` is that weight as it
+// lies: itself, or with Transposed, [E, K, N].
+template <bool Transposed>
+struct Weight {
+  static constexpr int kAcross = 8, kLines = Transposed ? 4 : 1, kRuns = Transposed ? 2 : 4;
+  Stack lies, values;
+  float* scales;
 
-template <class Element>
-__device__ LineScale scale_of(uint32_t magnitude) {
-  return LineScale::of(__float_as_uint(widen<Element>(magnitude)));
-}
+  GG_HOST_DEVICE int matrices() const { return values.count; }
+  GG_HOST_DEVICE int lines() const { return values.rows * kStrip; }
+  GG_HOST_DEVICE int runs() const { return values.columns * sizeof(int) / (kStrip * kRun); }
 
-// Places 4 * quarter to 4 * quarter + 3 of a run. value(depth) gives the bits at a depth of it.
-template <class Element, class F>
-__device__ __forceinline__ uint32_t encode(int quarter, const LineScale& scale, F value) {
-  auto at = [&](int i) {
-    return widen<Element>(value(depth_at(4 * quarter + i))) * __uint_as_float(scale.inverse);
-  };
-  auto pair = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({at(i), at(i + 1)}, __NV_SATFINITE, __NV_E4M3);
-  };
-  return pair(0) | pair(2) << 16;
-}
-
-// A warp to each token, which it writes to the sorted row of each of its slots. With null `rows`,
-// a token is a row. `values` is contiguous, in whole runs.
-template <class Element>
-__global__ void __launch_bounds__(kCastThreads)
-    cast_rows(const Stack tokens, const Stack rows, const Stack values, float* scales) {
-  const int lane = threadIdx.x % 32, columns = tokens.columns;
-  const int64_t token = (int64_t{blockIdx.x} * kCastThreads + threadIdx.x) / 32;
-  if (token >= tokens.rows) return;
-  const void* line = tokens.at(0, token, 0);
-  uint32_t peak = 0;
-#pragma unroll 4
-  for (int column = 8 * lane; column < columns; column += 8 * 32) {
-    const Eight x = Eight::load(line, column, columns);
+  __device__ __forceinline__ void load(int matrix, int line, int run, Run* to) const {
+    const uint16_t* from = static_cast<const uint16_t*>(lies.data) + matrix * lies.stride;
+    if constexpr (Transposed) {
+      const int features = lies.columns - line, depths = features > 0 ? lies.rows - run * kRun : 0;
+      from += run * kRun * lies.row_stride + line;
+      auto next = [&](int i) {  // a line's end shares 16 bytes with what this reads past it
+        const uint2 words = i < depths ? __ldg(reinterpret_cast<const uint2*>(from)) : uint2{};
+        from += lies.row_stride;
+        return words;
+      };
 #pragma unroll
-    for (int i = 0; i < 8; ++i) peak = max(peak, x.magnitude(i));
-  }
-  const LineScale scale = scale_of<Element>(__reduce_max_sync(~0u, peak));
-
-  const int top_k = rows.data ? rows.columns : 1;
-  auto row_of = [&](int slot) -> int64_t {  // negative for a dropped one, whose row nothing reads
-    return rows.data ? static_cast<const int*>(rows.data)[token * top_k + slot] : token;
-  };
-  for (int slot = lane; slot < top_k; slot += 32) {
-    if (const int64_t row = row_of(slot); row >= 0) scales[row] = __uint_as_float(scale.scale);
-  }
-  for (int column = kRun * lane; column < columns; column += kRun * 32) {
-    const Eight x[2] = {Eight::load(line, column, columns), Eight::load(line, column + 8, columns)};
-    auto word = [&](int quarter) {
-      return encode<Element>(quarter, scale, [&](int k) { return x[k / 8].bits[k % 8]; });
-    };
-    const uint4 run = {word(0), word(1), word(2), word(3)};
-    for (int slot = 0; slot < top_k; ++slot) {
-      const int64_t row = row_of(slot);
-      if (row >= 0) *static_cast<uint4*>(values.at(0, row, column)) = run;
-    }
-  }
-}
-
-// A block to each kCastTile features of [E, N, K], which it packs as quantized/weights.hpp says.
-// `lines` is that weight as it lies: itself, or with Transposed, [E, K, N].
-template <class Element, bool Transposed>
-__global__ void __launch_bounds__(kCastThreads)
-    cast_weight(const Stack lines, const Stack values, float* scales) {
-  constexpr int kLanes = kCastTile / 8, kLinesAtOnce = kCastThreads / kLanes;
-  constexpr int kPasses = kCastTile / kLinesAtOnce, kPieceDepth = 2 * kRun;
-  __shared__ Eight tile[kCastTile][kLanes + 1];  // padded against bank conflicts
-  __shared__ uint32_t peaks[kCastTile];
-  const int strips = values.rows, blocks_each = divide_up(strips, kCastTile / kStrip);
-  const int matrix = blockIdx.x / blocks_each, first = blockIdx.x % blocks_each * kCastTile;
-  const int depth = Transposed ? lines.rows : lines.columns;
-  const int own_line = threadIdx.x / kLanes, own_vector = threadIdx.x % kLanes;
-  auto load = [&](int k, int pass) {
-    const int line = (Transposed ? k : first) + pass * kLinesAtOnce + own_line;
-    const int column = (Transposed ? first : k) + 8 * own_vector;
-    return Eight::load(lines.at(matrix, line, 0), column, line < lines.rows ? lines.columns : 0);
-  };
-
-  // A thread's values belong to eight features, or to one for each pass.
-  uint32_t own_peaks[Transposed ? 8 : kPasses] = {};
-#pragma unroll 2
-  for (int k = 0; k < depth; k += kCastTile) {
+      for (int i = 0; i < kRun / 2; ++i) {
+        const uint2 a = next(2 * i), b = next(2 * i + 1);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const Eight x = load(k, pass);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        uint32_t& peak = own_peaks[Transposed ? i : pass];
-        peak = max(peak, x.magnitude(i));
+        for (int f = 0; f < kLines; ++f) {
+          const uint32_t pair =
+              __byte_perm(f < 2 ? a.x : a.y, f < 2 ? b.x : b.y, f % 2 ? 0x7632 : 0x5410);
+          to[f].pairs[i] = f < features ? pair : 0;
+        }
       }
+    } else {
+      *to =
+          Run::load(from + line * lies.row_stride, run * kRun, line < lies.rows ? lies.columns : 0);
     }
   }
-  if (threadIdx.x < kCastTile) peaks[threadIdx.x] = 0;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < (Transposed ? 8 : kPasses); ++i) {
-    atomicMax(&peaks[Transposed ? 8 * own_vector + i : i * kLinesAtOnce + own_line], own_peaks[i]);
-  }
-  __syncthreads();
 
-  // A warp packs one piece of one strip of each tile.
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, piece = warp % 2;
-  const int strip = first / kStrip + warp / 2, feature = warp / 2 * kStrip + lane / 4;
-  const LineScale own[2] = {scale_of<Element>(peaks[feature]),
-                            scale_of<Element>(peaks[feature + 8])};
-  if (strip < strips && piece == 0 && lane % 4 == 0) {
-    float* to = scales + (int64_t{matrix} * strips + strip) * kStrip + lane / 4;
-    to[0] = __uint_as_float(own[0].scale), to[8] = __uint_as_float(own[1].scale);
+  __device__ __forceinline__ void store(int matrix, int line, int run, const uint4& bytes) const {
+    const int64_t strip = matrix * values.rows + line / kStrip;
+    static_cast<uint4*>(values.data)[(strip * runs() + run) * kStrip + line % kStrip] = bytes;
   }
-  for (int k = 0; k < depth; k += kCastTile) {
+
+  __device__ void store_scale(int matrix, int line, float scale) const {
+    scales[int64_t{matrix} * lines() + line] = scale;
+  }
+};
+
+// How a launch shares the lines out.
+template <class Lines>
+struct Teams {
+  int size = 1, threads, block_lines, blocks_each;  // the last for each matrix
+
+  explicit Teams(const Lines& lines) {
+    while (size * Lines::kRuns < lines.runs() && size * Lines::kAcross < kMostThreads<Lines>)
+      size *= 2;
+    threads = std::max(size * Lines::kAcross, kLeastThreads);
+    block_lines = threads / size * Lines::kLines;
+    blocks_each = divide_up(lines.lines(), block_lines);
+  }
+};
+
+template <class Element, class Lines>
+__global__ void __launch_bounds__(kMostThreads<Lines>)
+    cast_lines(const __grid_constant__ Lines lines, const Teams<Lines> teams) {
+  constexpr int kAcross = Lines::kAcross, kLines = Lines::kLines, kRuns = Lines::kRuns;
+  __shared__ uint32_t peaks[kLeastThreads / 64 * kAcross * kLines];  // of teams that span warps
+  const int span = teams.size * kAcross, member = threadIdx.x / kAcross & teams.size - 1;
+  const int own = (threadIdx.x / span * kAcross + threadIdx.x % kAcross) * kLines;
+  // The last lines come first: the kernel before this one has left them in L2.
+  const int block = gridDim.x - 1 - blockIdx.x, matrix = block / teams.blocks_each;
+  const int line = (block - matrix * teams.blocks_each) * teams.block_lines + own;
+  const int runs = line < lines.lines() ? lines.runs() : 0, step = teams.size * kRuns;
+  if (span > 32) {
+    if (threadIdx.x < teams.block_lines) peaks[threadIdx.x] = 0;
+    __syncthreads();
+  }
+  follow_earlier_kernels();
+
+  Run held[kRuns][kLines];
+  auto load = [&](int first) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      tile[pass * kLinesAtOnce + own_line][own_vector] = load(k, pass);
+    for (int i = 0; i < kRuns; ++i) lines.load(matrix, line, first + i * teams.size, held[i]);
+  };
+  Peak peak[kLines];
+  int first = member;
+#pragma unroll 1
+  for (; first < runs; first += step) {
+    load(first);
+#pragma unroll
+    for (int i = 0; i < kRuns * kLines; ++i) {
+#pragma unroll
+      for (uint32_t pair : held[i / kLines][i % kLines].pairs) peak[i % kLines].add(pair);
     }
-    __syncthreads();
-    auto word = [&](int run, int half) {
-      return encode<Element>(lane % 4, own[half], [&](int in_run) {
-        const int n = feature + 8 * half, at = piece * kPieceDepth + run * kRun + in_run;
-        return Transposed ? tile[at][n / 8].bits[n % 8] : tile[n][at / 8].bits[at % 8];
-      });
-    };
-    const uint4 words = {word(0, 0), word(0, 1), word(1, 0), word(1, 1)};
-    if (strip < strips) {
-      static_cast<uint4*>(
-          values.at(matrix, strip, 0))[int64_t{k / kPieceDepth + piece} * 32 + lane] = words;
+  }
+
+  uint32_t most[kLines];
+#pragma unroll
+  for (int i = 0; i < kLines; ++i) {
+    most[i] = peak[i].magnitude();
+    for (int distance = kAcross; distance < min(span, 32); distance *= 2) {
+      most[i] = max(most[i], __shfl_xor_sync(~0u, most[i], distance));
     }
-    __syncthreads();
+    if (span > 32 && threadIdx.x % 32 < kAcross) atomicMax(&peaks[own + i], most[i]);
+  }
+  if (span > 32) __syncthreads();
+  LineScale scales[kLines];
+#pragma unroll
+  for (int i = 0; i < kLines; ++i)
+    scales[i] = scale_of<Element>(span > 32 ? peaks[own + i] : most[i]);
+
+#pragma unroll 1
+  for (first -= step; first >= 0; first -= step) {
+#pragma unroll
+    for (int i = 0; i < kRuns * kLines; ++i) {
+      const int run = first + i / kLines * teams.size;
+      if (run >= runs) break;
+      lines.store(matrix, line + i % kLines, run,
+                  held[i / kLines][i % kLines].template encode<Element>(scales[i % kLines]));
+    }
+    if (first >= step) load(first - step);
+  }
+#pragma unroll
+  for (int i = 0; i < kLines; ++i) {
+    if (member == 0 && runs > 0)
+      lines.store_scale(matrix, line + i, __uint_as_float(scales[i].scale));
   }
 }
 

@@ -1,5 +1,4 @@
-// The mainloop on FP8 MMAs. The packed weights go through registers as they are, and the scales
-// apply to the sums.
+// The mainloop on FP8 MMAs, whose scales apply to the sums.
 #pragma once
 
 #include "cutlass_extensions/fp8/features.cuh"
@@ -7,6 +6,9 @@
 
 namespace grouped_gemm::fp8 {
 
+#ifndef UN
+#define UN 4
+#endif
 template <class Config, class Loader, class Gatherer>
 struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Base = Mainloop<Config, Loader, Gatherer>;
@@ -17,97 +19,32 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
                                                   Pipe pipeline, const Tile& tile, Acc& acc,
                                                   F nearly_done) {
     const typename Weights::Params& weights = params.loader.features;
-    const int steps = divide_up(tile.depth, Config::kStageDepth);
-    acc.for_each([](float& value, int, int) { value = 0; });
-    acc.fence();
-    if (steps == 0) return nearly_done();
-
-    RunningScale running[Acc::kSlabs][2];
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      pipeline.wait();
-      if (step == steps - 1) nearly_done();
+    // A lane holds every 32nd column's scale, and that of one of its warp's features. They load
+    // under the MMAs.
+    float by_column[Acc::kWidth / 32] = {}, own_feature = 0;
+    if (tile.depth > 0) {
 #pragma unroll
-      for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-        if constexpr (Config::kBlocks) rescale(pipeline, running[slab], acc, slab);
-        start(pipeline, acc, slab);
-        // Without this, ptxas would wait for this slab's MMAs before the next one's rescaling.
-        cute::warpgroup_wait<1>();
+      for (int i = 0; i < Acc::kWidth / 32; ++i) {
+        const int row = tile.start + lesser(tile.column + 32 * i + lane(), tile.size - 1);
+        by_column[i] = weights.row_scales[row];
       }
-      // It serialises the MMAs unless all have ended when the loop turns.
-      cute::warpgroup_wait<0>();
-      acc.fence();
-      pipeline.release(pipeline.index());
-      pipeline.advance();
     }
-
+    if (tile.depth > 0 && !Config::kBlocks) {
+      const int first =
+          lane() < kStrip ? weights.slabs.feature(tile, 0) : weights.slabs.feature(tile, 1);
+      const int64_t strip = weights.weights.strip(tile.group, (first + thread_feature()) / kStrip);
+      own_feature =
+          reinterpret_cast<const float*>(weights.weights.scales)[strip * kStrip + lane() % kStrip];
+    }
     float by_feature[Acc::kSlabs][2];
-#pragma unroll
-    for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
-      if constexpr (Config::kBlocks) {
-        by_feature[i / 2][i % 2] = running[i / 2][i % 2].unit();
-      } else {
-        const int strip = weights.slabs.feature(tile, i / 2) / kStrip + warp();
-        const float* scales = reinterpret_cast<const float*>(weights.weights.scales) +
-                              weights.weights.strip(tile.group, strip) * kStrip;
-        by_feature[i / 2][i % 2] = scales[lane() / 4 + i % 2 * 8];
-      }
+    if constexpr (Config::kBlocks) {
+      multiply_blocks(pipeline, tile, acc, by_feature, nearly_done);
+    } else {
+      Base::multiply(params, pipeline, {tile, Acc::kSlabs}, acc, nearly_done);
     }
-    scale(weights.row_scales, by_feature, tile, acc);
-  }
-
- private:
-  using Weights = Features<Config>;
-
-  __device__ static int warp() { return threadIdx.x % kWarpgroupThreads / 32; }
-  __device__ static int lane() { return threadIdx.x % 32; }
-
-  __device__ static const typename Weights::Stage& weights_in(const Pipe& pipeline) {
-    return *reinterpret_cast<const typename Weights::Stage*>(pipeline.stage().features);
-  }
-
-  // Moves a slab's sums on to this stage's scales, as FBGEMM does.
-  template <class Acc>
-  __device__ __forceinline__ static void rescale(const Pipe& pipeline, RunningScale (&running)[2],
-                                                 Acc& acc, int slab) {
-    const float* scales = &weights_in(pipeline).scales[slab][warp()][lane() / 4];
-    const float factors[] = {running[0].advance(scales[0]), running[1].advance(scales[8])};
 #pragma unroll
-    for (int i = 0; i < Acc::kValues; ++i) {
-      float& value = acc.values[slab][i];
-      cute::warpgroup_fence_operand(value);
-      value *= factors[i / 2 % 2];
-      cute::warpgroup_fence_operand(value);
-    }
-  }
-
-  // Starts a slab's MMAs for this stage.
-  template <class Acc>
-  __device__ __forceinline__ static void start(const Pipe& pipeline, Acc& acc, int slab) {
-    uint4 pieces[Weights::kPieces];
-#pragma unroll
-    for (int i = 0; i < Weights::kPieces; ++i) {
-      uint4& a = pieces[i] = weights_in(pipeline).values[slab][warp()][i][lane()];
-      cute::warpgroup_fence_operand(a.x), cute::warpgroup_fence_operand(a.y);
-      cute::warpgroup_fence_operand(a.z), cute::warpgroup_fence_operand(a.w);
-    }
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < Weights::kPieces; ++i) {
-      fma<Acc::kWidth>(pieces[i], Base::describe_columns(pipeline.stage(), i), acc.values[slab],
-                       std::make_index_sequence<Acc::kValues>{});
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  template <class Acc>
-  __device__ __forceinline__ static void scale(const float* row_scales,
-                                               const float (&by_feature)[Acc::kSlabs][2],
-                                               const Tile& tile, Acc& acc) {
-    float by_column[Acc::kWidth / 32];  // a lane loads every 32nd
-#pragma unroll
-    for (int i = 0; i < Acc::kWidth / 32; ++i) {
-      by_column[i] = row_scales[tile.start + lesser(tile.column + 32 * i + lane(), tile.size - 1)];
+    for (int i = 0; i < (Config::kBlocks ? 0 : 2 * Acc::kSlabs); ++i) {
+      by_feature[i / 2][i % 2] = __shfl_sync(~0u, own_feature, 8 * i + lane() / 4);
     }
 #pragma unroll
     for (int j = 0; j < Acc::kWidth / 8; ++j) {
@@ -122,13 +59,75 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
     }
   }
 
-  template <int Width, size_t... I>
-  __device__ __forceinline__ static void fma(const uint4& a, uint64_t b, float* values,
-                                             std::index_sequence<I...>) {
-    using E4M3 = cutlass::float_e4m3_t;
-    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Width>, cute::_32>;
-    using Op = decltype(cute::SM90::GMMA::rs_op_selector<E4M3, E4M3, float, Shape>());
-    Op::fma(a.x, a.y, a.z, a.w, b, values[I]...);
+ private:
+  using Weights = Features<Config>;
+
+  __device__ static int lane() { return threadIdx.x % 32; }
+
+  // One slab moves on to the stage's scales, as in FBGEMM, while the other's MMAs run. Gives the
+  // units in which the sums end.
+  template <class Acc, class F>
+  __device__ __forceinline__ static void multiply_blocks(Pipe pipeline, const Tile& tile, Acc& acc,
+                                                         float (&units)[Acc::kSlabs][2],
+                                                         F nearly_done) {
+    acc.for_each([](float& value, int, int) { value = 0; });
+    acc.fence();
+    RunningScale running[Acc::kSlabs][2];
+    int left = divide_up(tile.depth, Config::kStageDepth);
+    if (left == 0) nearly_done();
+
+    // ptxas serialises the MMAs unless all have ended when a loop turns, so a turn has several
+    // stages.
+    auto turns_of = [&](auto stages) __attribute__((always_inline)) {
+#pragma unroll 1
+      while (left >= stages) {
+        int held = 0;
+#pragma unroll
+        for (int i = 0; i < stages; ++i) {
+          pipeline.wait();
+          if (--left == 0 && i == stages - 1) nearly_done();
+#pragma unroll
+          for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+            const auto& stage =
+                *reinterpret_cast<const typename Weights::Stage*>(pipeline.stage().features);
+            const float* scales = &stage.scales[slab][thread_feature()];
+            const float factors[] = {running[slab][0].advance(scales[0]),
+                                     running[slab][1].advance(scales[8])};
+            if (i > 0) cute::warpgroup_wait<1>();
+            if (i > 0 && slab == Acc::kSlabs - 1) pipeline.release(held);
+            rescale(acc.values[slab], factors);
+            cute::warpgroup_arrive();
+#pragma unroll
+            for (int slice = 0; slice < Base::kSlices; ++slice) {
+              Base::mma(pipeline.stage(), slab, slice, acc);
+            }
+            cute::warpgroup_commit_batch();
+            // Without this, ptxas would wait for this slab's MMAs before the next one's rescaling.
+            if (i == 0 && slab == 0) cute::warpgroup_wait<1>();
+          }
+          held = pipeline.index();
+          pipeline.advance();
+        }
+        cute::warpgroup_wait<0>();
+        acc.fence();
+        pipeline.release(held);
+      }
+    };
+    turns_of(cute::Int<UN>{});
+    if (UN > 1) turns_of(cute::Int<1>{});
+#pragma unroll
+    for (int i = 0; i < 2 * Acc::kSlabs; ++i) units[i / 2][i % 2] = running[i / 2][i % 2].unit();
+  }
+
+  template <int Count>
+  __device__ __forceinline__ static void rescale(float (&values)[Count],
+                                                 const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      cute::warpgroup_fence_operand(values[i]);
+      values[i] *= factors[i / 2 % 2];
+      cute::warpgroup_fence_operand(values[i]);
+    }
   }
 };
 

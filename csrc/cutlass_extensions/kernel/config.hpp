@@ -35,6 +35,7 @@ template <class Element_, class Output_, Product product, Operand gathered = Ope
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
+  using Factor = Element;  // what the MMAs multiply
   static_assert(sizeof(Element) * kSlab == kLineBytes);
 
   static constexpr Ragged kRagged =

@@ -10,7 +10,7 @@ namespace grouped_gemm {
 
 template <class Config>
 struct GatherLoader {
-  // Sorted row i is row slots[i] / top_k of the source, whose width is a multiple of 8.
+  // Sorted row i is row slots[i] / top_k of the source, which is in whole vectors of 16 bytes.
   struct Params {
     const char* source;
     unsigned row_bytes;
@@ -90,8 +90,9 @@ struct GatherLoader {
                                               const int (&rows)[kPasses], int lines, int first,
                                               int count) {
     to += swizzled(first_line(), 16 * lane());
-    first += 8 * lane();
-    const char* from = params.source + 2 * int64_t{first};
+    constexpr int kBytes = sizeof(typename Config::Factor);
+    first += 16 / kBytes * lane();
+    const char* from = params.source + kBytes * int64_t{first};
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (i * kLinesAtOnce % Config::kWidthStep == 0 && i * kLinesAtOnce >= lines) return;

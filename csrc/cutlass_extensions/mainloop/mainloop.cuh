@@ -12,6 +12,9 @@ namespace grouped_gemm {
 template <class Config, class Loader, class Gatherer>
 struct Mainloop {
   using Pipe = Pipeline<Config>;
+  using Factor = typename Config::Factor;
+  static constexpr int kSliceBytes = 32, kMmaDepth = kSliceBytes / sizeof(Factor);
+  static constexpr int kSlices = Config::kStageDepth / kMmaDepth;
 
   struct Params {
     typename Loader::Params loader;
@@ -45,7 +48,6 @@ struct Mainloop {
     acc.fence();
 
     // A ragged depth ends anywhere, so its last stage skips the slices that hold only zeros.
-    constexpr int kSlices = Config::kStageDepth / kMmaDepth;
     constexpr bool kShortEnd = Config::kRagged == Ragged::kDepth;
     const int steps = divide_up(tile.depth, Config::kStageDepth);
     const int short_end = kShortEnd ? divide_up(tile.depth, kMmaDepth) % kSlices : 0;
@@ -69,7 +71,7 @@ struct Mainloop {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          mma<decltype(slabs)::value>(pipeline.stage(), slice, acc);
+          mmas<decltype(slabs)::value>(pipeline.stage(), slice, acc);
         }
         commit();
         pipeline.advance();
@@ -81,7 +83,7 @@ struct Mainloop {
     for (int slice = 0; slice < short_end; ++slice) {
       if (slice == 0) begin(true);
       cute::warpgroup_arrive();
-      mma<Acc::kSlabs>(pipeline.stage(), slice, acc);  // a slab too many is never stored
+      mmas<Acc::kSlabs>(pipeline.stage(), slice, acc);  // a slab too many is never stored
       commit();
     }
     if (steps == 0) nearly_done();
@@ -96,39 +98,58 @@ struct Mainloop {
     return describe<kColumnMajor>(stage.columns, 0, slice);
   }
 
+  // Starts the MMA of one slab and one slice of the stage's depth.
+  template <class Acc>
+  __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slab, int slice,
+                                             Acc& acc) {
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Acc::kWidth>, cute::Int<kMmaDepth>>;
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Factor, Factor, float, Shape,
+                                                         kFeatureMajor, kColumnMajor>());
+    static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
+    const uint64_t features = sizeof(Factor) == 1
+                                  ? describe_runs(stage.features, slab, slice)
+                                  : describe<kFeatureMajor>(stage.features, slab, slice);
+    fma<Op>(features, describe_columns(stage, slice), acc.values[slab],
+            std::make_index_sequence<Acc::kValues>{});
+  }
+
  private:
   using Major = cute::SM90::GMMA::Major;
-  static constexpr int kMmaDepth = 16;
   static constexpr Major kFeatureMajor = Config::kDepthMajorFeatures ? Major::K : Major::MN;
   static constexpr Major kColumnMajor = Config::kRagged == Ragged::kRows ? Major::K : Major::MN;
 
-  // Describes 16 of the depth of an operand laid out as Pipeline::Stage says.
+  // Describes a slice of an operand laid out as Pipeline::Stage says.
   template <Major major>
   __device__ __forceinline__ static uint64_t describe(const char* operand, int slab, int slice) {
-    constexpr int kSliceBytes = major == Major::K ? kMmaDepth * 2 : kMmaDepth * kLineBytes;
     cute::GmmaDescriptor fixed;
     fixed.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
     fixed.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
     fixed.bitfield.leading_byte_offset_ = major == Major::K ? 1 : kSlabBytes / 16;
+    const int step = major == Major::K ? kSliceBytes : kMmaDepth * kLineBytes;
+    return placed(fixed, operand, slab * kSlabBytes + slice * step);
+  }
+
+  // Likewise for packed FP8 weights, whose slab is [runs, 64 features, 16 bytes] with no swizzle.
+  __device__ __forceinline__ static uint64_t describe_runs(const char* operand, int slab,
+                                                           int slice) {
+    cute::GmmaDescriptor fixed;
+    fixed.bitfield.stride_byte_offset_ = 8;       // to the next 8 features, in units of 16 bytes
+    fixed.bitfield.leading_byte_offset_ = kSlab;  // to the next run
+    return placed(fixed, operand, slab * kSlabBytes + slice * kSlab * kSliceBytes);
+  }
+
+  __device__ __forceinline__ static uint64_t placed(cute::GmmaDescriptor fixed, const char* operand,
+                                                    int offset) {
     // The address field has 14 bits, in units of 16 bytes. No offset carries out of it.
-    fixed.reg32_[0] += cute::cast_smem_ptr_to_uint(operand) / 16 % (1 << 14) +
-                       (slab * kSlabBytes + slice * kSliceBytes) / 16;
+    fixed.reg32_[0] += cute::cast_smem_ptr_to_uint(operand) / 16 % (1 << 14) + offset / 16;
     return fixed;
   }
 
   template <int Slabs, class Acc>
-  __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slice,
-                                             Acc& acc) {
-    using Element = typename Config::Element;
-    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Acc::kWidth>, cute::Int<kMmaDepth>>;
-    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape,
-                                                         kFeatureMajor, kColumnMajor>());
-    static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
+  __device__ __forceinline__ static void mmas(const typename Pipe::Stage& stage, int slice,
+                                              Acc& acc) {
 #pragma unroll
-    for (int slab = 0; slab < Slabs; ++slab) {
-      fma<Op>(describe<kFeatureMajor>(stage.features, slab, slice), describe_columns(stage, slice),
-              acc.values[slab], std::make_index_sequence<Acc::kValues>{});
-    }
+    for (int slab = 0; slab < Slabs; ++slab) mma(stage, slab, slice, acc);
   }
 
   template <class Op, size_t... I>

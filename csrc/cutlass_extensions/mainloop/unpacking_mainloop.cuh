@@ -18,7 +18,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
                                                   Acc& acc, F nearly_done) {
     using Unpack = Unpacker<Element, Config::kFormat>;
     const auto& layout = params.loader.features;
-    const int warp = threadIdx.x % kWarpgroupThreads / 32, lane = threadIdx.x % 32;
+    const int warp = threadIdx.x % kWarpgroupThreads / 32;
     const int steps = divide_up(tile.depth, Config::kStageDepth);
     acc.for_each([](float& value, int, int) { value = 0; });
     acc.fence();
@@ -49,7 +49,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
 #pragma unroll
         for (int i = 0; i < Acc::kSlabs; ++i) {
           if (slice % Unpack::kPieceSlices == 0) {
-            pieces[i] = slabs[i].values[warp][slice / Unpack::kPieceSlices][lane];
+            pieces[i] = Unpack::part_of(slabs[i].values[warp][slice / Unpack::kPieceSlices]);
           }
           unpackers[i].template slice<Config::kSymmetric>(pieces[i], slice % Unpack::kPieceSlices,
                                                           a[i]);

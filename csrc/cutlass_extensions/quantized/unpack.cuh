@@ -27,6 +27,15 @@ struct Unpacker : UnpackerBase<Element, format> {
   static constexpr bool kFixedGroup = layout_of(format).fixed_group;
   static constexpr int kHeadBytes = layout_of(format).head_bytes;
 
+  static constexpr bool kByWord = format == Format::kFp8;
+
+  // This lane's part of a piece.
+  __device__ __forceinline__ static uint4 part_of(const void* piece) {
+    if constexpr (!kByWord) return static_cast<const uint4*>(piece)[threadIdx.x % 32];
+    const uint32_t* words = static_cast<const uint32_t*>(piece) + threadIdx.x % 32;
+    return {words[0], words[32], words[64], words[96]};
+  }
+
   // a[i] holds feature lane / 4 + 8 * (i % 2), at the depths 2 * (lane % 4) + 8 * (i / 2) and 1
   // more. Lean promises that there are no zero points, or that is_lean holds for the scales.
   template <bool Lean = false>

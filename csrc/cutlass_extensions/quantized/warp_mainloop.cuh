@@ -184,8 +184,7 @@ class WarpMainloop {
 #pragma unroll
       for (int i = 0; i < WarpPlan::kStrips; ++i) {
         if (k % Unpack::kPieceDepth == 0) {
-          pieces[i] =
-              reinterpret_cast<const uint4*>(from.values[i][k / Unpack::kPieceDepth])[lane()];
+          pieces[i] = Unpack::part_of(from.values[i][k / Unpack::kPieceDepth]);
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {

@@ -2,6 +2,8 @@
 //
 // A matrix is cut into strips of 16 features, and a strip along the depth into pieces of 512 bytes.
 // In a piece, each lane of a warp finds 16 bytes that hold its own part of an MMA's operand A.
+// They lie together, except in FP8, which has all lanes' first words, then their second ones, and
+// so on. That makes its strip [runs of 16 depths, 16 features, 16 bytes], which wgmma can read.
 #pragma once
 
 #include <cstdint>

@@ -37,6 +37,7 @@ void product(const Step& step) {
                 step.tensor("bias"),
                 step.tensor("out"),
                 kUp ? activation_of(step) : Activation{}};
+  params.casts = step.number("casts");
   const Format format = params.weights.packed.format;
   params.blocks_each = divide_up(params.weights.packed.features, kUp ? 2 * kStrip : kStrip);
   const unsigned blocks = params.out.rows * params.blocks_each;

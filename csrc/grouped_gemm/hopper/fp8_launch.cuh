@@ -12,22 +12,22 @@ void launch_fp8(const Problem& problem, const Fp8Operands& operands,
                 const typename Store::Params& store, const SlabMap& slabs, int features) {
   using Features = fp8::Features<Config>;
   const QuantizedWeights& weights = operands.weights;
-  constexpr int kWords = kPieceBytes / Features::kWordBytes;
+  const Stack values{const_cast<char*>(weights.values), DType::kInt32, weights.matrices,
+                     weights.strips, int64_t{weights.pieces} * kPieceBytes / 4};
   const typename Features::Params params{
-      strips_map(weights, weights.values, DType::kInt64, int64_t{weights.pieces} * kWords,
-                 Features::kPieces * kWords),
+      runs_map(values, kSlab / kStrip, Features::kRuns),
       strips_map(weights, Config::kBlocks ? weights.scales : nullptr, DType::kFloat32,
                  weights.groups * kStrip, kStrip),
       slabs, weights, static_cast<const float*>(operands.row_scales.data)};
-  launch_with<Config, Features, fp8::ScalingMainloop, Store>(problem, {}, params, store, slabs,
-                                                             features);
+  launch_with<Config, Features, fp8::ScalingMainloop, Store>(problem, operands.gather, params,
+                                                             store, slabs, features);
 }
 
 // Calls f with the configuration that suits the weights' scales.
-template <class Element, class Output, class F>
+template <class Element, class Output, Operand gathered = Operand::kNone, class F>
 void with_fp8_config(const Fp8Operands& operands, F f) {
-  if (operands.weights.groups > 1) return f(fp8::Config<Element, Output, true>{});
-  f(fp8::Config<Element, Output, false>{});
+  if (operands.weights.groups > 1) return f(fp8::Config<Element, Output, true, gathered>{});
+  f(fp8::Config<Element, Output, false, gathered>{});
 }
 
 template <DType dtype>
@@ -49,11 +49,14 @@ void Fp8<dtype>::activate(const Problem& problem, const Fp8Operands& operands,
                           const Stack& row_weights) {
   using Element = ElementOf<dtype>;
   const Activated<Element> a(activation, operands.weights.features, pre, problem.out, row_weights);
-  with_fp8_config<Element, Element>(operands, [&](auto config) {
+  auto run = [&](auto config) {
     using Config = decltype(config);
     launch_fp8<Config, RowStore<Config, Activate<Element>>>(problem, operands, a.params,
                                                             a.params.slabs, a.features);
-  });
+  };
+  if (operands.gather.slots.data)
+    return with_fp8_config<Element, Element, Operand::kColumns>(operands, run);
+  with_fp8_config<Element, Element>(operands, run);
 }
 
 template <DType dtype>
@@ -62,36 +65,44 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
                                const Stack& row_weights, const Stack& grad_pre,
                                const Stack& scaled) {
   using Element = ElementOf<dtype>;
-  using Config = fp8::Config<Element, Element, false>;
   if (operands.weights.groups > 1) throw std::logic_error("a gradient's weights have blocks");
   const int width = operands.weights.features;
-  launch_fp8<Config, RowStore<Config, Differentiate<Element>>>(
-      problem, operands,
-      differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
-      SlabMap::plain(), width);
+  auto run = [&](auto config) {
+    using Config = decltype(config);
+    launch_fp8<Config, RowStore<Config, Differentiate<Element>>>(
+        problem, operands,
+        differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
+        SlabMap::plain(), width);
+  };
+  if (operands.gather.slots.data)
+    return run(fp8::Config<Element, Element, false, Operand::kColumns>{});
+  run(fp8::Config<Element, Element, false>{});
+}
+
+template <class Element, class Lines>
+void launch_cast(const Queue& queue, Lines lines) {
+  fp8::Teams<Lines> teams(lines);
+  void* arguments[] = {&lines, &teams};
+  launch_overlapping(reinterpret_cast<const void*>(fp8::cast_lines<Element, Lines>),
+                     lines.matrices() * teams.blocks_each, teams.threads, 0, arguments, queue);
 }
 
 template <DType dtype>
 void Fp8<dtype>::cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
-                           const Stack& values, const Stack& scales) {
-  const unsigned blocks = divide_up(tokens.rows, fp8::kCastThreads / 32);
-  fp8::cast_rows<ElementOf<dtype>>
-      <<<blocks, fp8::kCastThreads, 0, static_cast<cudaStream_t>(queue.stream)>>>(
-          tokens, rows, values, static_cast<float*>(scales.data));
-  check(cudaGetLastError(), "the launch of the rows' cast");
+                           const Stack& values, const Stack& scales, bool gathers) {
+  launch_cast<ElementOf<dtype>>(
+      queue, fp8::Rows{tokens, rows, values, static_cast<float*>(scales.data), gathers});
 }
 
 template <DType dtype>
 void Fp8<dtype>::cast_weight(const Queue& queue, const Stack& weight, const Stack& values,
                              const Stack& scales) {
   using Element = ElementOf<dtype>;
-  const bool transposed = weight.column_stride != 1;
-  const auto kernel =
-      transposed ? fp8::cast_weight<Element, true> : fp8::cast_weight<Element, false>;
-  const unsigned blocks = weight.count * divide_up(weight.rows, fp8::kCastTile);
-  kernel<<<blocks, fp8::kCastThreads, 0, static_cast<cudaStream_t>(queue.stream)>>>(
-      transposed ? weight.transposed() : weight, values, static_cast<float*>(scales.data));
-  check(cudaGetLastError(), "the launch of the weight's cast");
+  float* to = static_cast<float*>(scales.data);
+  if (weight.column_stride == 1) {
+    return launch_cast<Element>(queue, fp8::Weight<false>{weight, values, to});
+  }
+  launch_cast<Element>(queue, fp8::Weight<true>{weight.transposed(), values, to});
 }
 
 }  // namespace grouped_gemm::hopper

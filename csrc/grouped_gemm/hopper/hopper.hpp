@@ -42,11 +42,12 @@ struct Quantized {
   static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product);
 };
 
-// The operands of a product on the FP8 MMAs. The problem's a is what fp8::cast_rows gave, and its b
-// is not used. Nothing gathers or accumulates.
+// The operands of a product on the FP8 MMAs. The problem's a is what cast_rows gave, and its b
+// is not used. Nothing accumulates, and a gather needs an epilogue.
 struct Fp8Operands {
   QuantizedWeights weights;
   Stack row_scales;
+  Gather gather;
 };
 
 // `dtype` is that of the bias, and of an epilogue's tensors. The functions are as Products's.
@@ -62,7 +63,7 @@ struct Fp8 {
 
   // See cutlass_extensions/fp8/cast.cuh. `weight` may be transposed.
   static void cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
-                        const Stack& values, const Stack& scales);
+                        const Stack& values, const Stack& scales, bool gathers);
   static void cast_weight(const Queue& queue, const Stack& weight, const Stack& values,
                           const Stack& scales);
 };

@@ -61,7 +61,9 @@ void activate(const Step& step) {
   });
 }
 
-Fp8Operands fp8_of(const Step& step) { return {weights_of(step), step.tensor("row_scales")}; }
+Fp8Operands fp8_of(const Step& step) {
+  return {weights_of(step), step.tensor("row_scales"), gather_of(step)};
+}
 
 template <template <DType> class Kernels, auto operands_of>
 void differentiate(const Step& step) {
@@ -101,7 +103,8 @@ void fp8_product(const Step& step) {
 void cast_rows(const Step& step) {
   const Stack a = step.tensor("a");
   with_type<Fp8>(a.dtype, [&](auto on) {
-    on.cast_rows(step, a, step.tensor("rows"), step.tensor("values"), step.tensor("scales"));
+    on.cast_rows(step, a, step.tensor("rows"), step.tensor("values"), step.tensor("scales"),
+                 step.number("gathers"));
   });
 }
 

@@ -18,7 +18,8 @@ auto find_encoder() {
 
 // Without box_columns, a box's lines are swizzled.
 CUtensorMap encode(const Stack& tensor, std::array<int64_t, 4> shape,
-                   std::array<int64_t, 3> byte_strides, int box_rows, int box_columns = 0) {
+                   std::array<int64_t, 3> byte_strides, int box_rows, int box_columns = 0,
+                   cuuint32_t box_depth = 1) {
   static const auto encoder = find_encoder();
   CUtensorMap map{};
   if (tensor.empty()) return map;  // TMA has no empty maps, and no tile reads an empty operand
@@ -27,13 +28,12 @@ CUtensorMap encode(const Stack& tensor, std::array<int64_t, 4> shape,
   const auto type = tensor.dtype == DType::kBFloat16  ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
                     : tensor.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                     : tensor.dtype == DType::kFloat32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
-                    : tensor.dtype == DType::kInt64   ? CU_TENSOR_MAP_DATA_TYPE_INT64
                     : tensor.dtype == DType::kInt32   ? CU_TENSOR_MAP_DATA_TYPE_INT32
                                                       : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const auto swizzle = box_columns ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
   if (!box_columns) box_columns = kLineBytes / size_of(tensor.dtype);
   const cuuint32_t box[4] = {static_cast<cuuint32_t>(box_columns),
-                             static_cast<cuuint32_t>(box_rows), 1, 1};
+                             static_cast<cuuint32_t>(box_rows), box_depth, 1};
   const cuuint32_t element_strides[4] = {1, 1, 1, 1};
   const CUresult status =
       encoder(&map, type, 4, tensor.data, reinterpret_cast<const cuuint64_t*>(shape.data()),
@@ -67,6 +67,13 @@ CUtensorMap stacked_map(const Stack& stack, int box_rows) {
 
 CUtensorMap unswizzled_map(const Stack& stack, int box_columns, int box_rows) {
   return encode_stack(stack, box_rows, box_columns);
+}
+
+CUtensorMap runs_map(const Stack& values, int box_strips, int box_runs) {
+  constexpr int kBytes = kStrip * 16, kWords = kBytes / sizeof(int);
+  const int64_t strip_bytes = values.columns * sizeof(int);
+  return encode(values, {kWords, values.rows, values.columns / kWords, values.count},
+                {strip_bytes, kBytes, values.rows * strip_bytes}, box_strips, kWords, box_runs);
 }
 
 CUtensorMap ragged_map(const Stack& matrix, int box_rows) {

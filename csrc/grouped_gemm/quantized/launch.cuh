@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kUnpackThreads)
   const int64_t strip = index / pieces;
   if (strip >= int64_t{weights.matrices} * weights.strips) return;
   const int piece = first + index % pieces;
-  const uint4 words = reinterpret_cast<const uint4*>(
-      weights.values + (strip * weights.pieces + piece) * kPieceBytes)[lane];
+  const uint4 words =
+      Unpack::part_of(weights.values + (strip * weights.pieces + piece) * kPieceBytes);
   Element* to = static_cast<Element*>(out.data) + (strip * kStrip + lane / 4) * out.columns +
                 (piece - first) * Unpack::kPieceDepth + lane % 4 * 2;
   const float factors[] = {Unpack::factor(weights, strip, 0), Unpack::factor(weights, strip, 1)};

@@ -29,6 +29,7 @@ class Format(abc.ABC):
     value_types: tuple[torch.dtype, ...]
     scale_types: tuple[torch.dtype, ...]
     takes_zeros = takes_factors = False
+    by_word = False  # a piece has all lanes' first words, then their second ones, and so on
     block_rows = STRIP  # `round` gets a matrix's rows in multiples of this, except for its last
 
     @abc.abstractmethod

@@ -15,7 +15,8 @@ _HIGHEST = 127 + 119  # of a scale's biased exponents: with it the largest value
 
 
 class Fp8(FloatScaled):
-    name, code, bits = "fp8", 108, 8
+    name, code, bits = "fp8", 109, 8
+    by_word = True  # so that 16 bytes belong to one feature, and wgmma can read them as they lie
     group_sizes = (None, BLOCK)
     value_types = (E4M3,)
     block_rows = BLOCK

@@ -26,7 +26,7 @@ _SLICE_VALUES = 2**22
 # A strip's values are [feature // 8, feature % 8, piece, word, pair, lane % 4, which of the pair].
 # Its words are [piece, feature % 8, lane % 4, word, feature // 8], and hold [which, pair].
 _TO_WORDS = (0, 3, 2, 6, 4, 1, 7, 5)
-_TO_VALUES = tuple(_TO_WORDS.index(dim) for dim in range(8))
+_TO_WORDS_APART = (0, 3, 4, 1, 2, 6, 7, 5)  # for a format that is by_word
 
 
 class Packing(NamedTuple):
@@ -73,7 +73,7 @@ class Packed(NamedTuple):
     def write(self, place: tuple[slice, slice], levels: Levels) -> None:
         strips, more = _strips(place), -levels.values.shape[1] % STRIP
         values = padded(levels.values.to(torch.int8), -self.k % DEPTH_UNIT, more)
-        self.values[strips] = _pack(values, self.format.bits).view(self.values[strips].shape)
+        self.values[strips] = _pack(values, self.format).view(self.values[strips].shape)
         if self.scale_bits.numel():
             self.scale_bits[strips] = self.format.pack_scales(levels)
         if self.zeros is not None:
@@ -81,7 +81,7 @@ class Packed(NamedTuple):
 
     def stored(self, place: tuple[slice, slice]) -> Tensor:
         """The values' bits [e, n, K] as int8, in whole strips."""
-        return _unpack(self.values[_strips(place)], self.format.bits)[..., : self.k]
+        return _unpack(self.values[_strips(place)], self.format)[..., : self.k]
 
     def read(self, place: tuple[slice, slice]) -> Tensor:
         """The weights [e, n, K] in fp32."""
@@ -136,18 +136,23 @@ def _strips(place: tuple[slice, slice]) -> tuple[slice, slice]:
     return place[0], slice(place[1].start // STRIP, place[1].stop // STRIP)
 
 
-def _pack(values: Tensor, bits: int) -> Tensor:
-    count, n, k = values.shape
+def _order(format: Format) -> tuple[int, ...]:
+    return _TO_WORDS_APART if format.by_word else _TO_WORDS
+
+
+def _pack(values: Tensor, format: Format) -> Tensor:
+    (count, n, k), bits = values.shape, format.bits
     pairs = 16 // bits
     grid = values.reshape(count * n // STRIP, 2, 8, k // (16 * pairs), 2, pairs, 4, 2)
-    run = grid.permute(_TO_WORDS).reshape(-1)
+    run = grid.permute(_order(format)).reshape(-1)
     return (run[::2] & 15 | run[1::2] << 4 if bits == 4 else run).contiguous().view(torch.int32)
 
 
-def _unpack(words: Tensor, bits: int) -> Tensor:
-    count, strips, length = words.shape
+def _unpack(words: Tensor, format: Format) -> Tensor:
+    (count, strips, length), bits, order = words.shape, format.bits, _order(format)
     run = words.contiguous().view(torch.int8)
     if bits == 4:
         run = torch.stack([run << 4 >> 4, run >> 4], -1)
-    grid = run.view(count * strips, length // 128, 8, 4, 2, 2, 2, 16 // bits)
-    return grid.permute(_TO_VALUES).reshape(count, strips * STRIP, -1)
+    shape = count * strips, 2, 8, length // 128, 2, 16 // bits, 4, 2
+    grid = run.view([shape[dim] for dim in order])
+    return grid.permute([order.index(dim) for dim in range(8)]).reshape(count, strips * STRIP, -1)
