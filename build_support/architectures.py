@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-DEFAULT = "8.0+PTX;9.0"
+DEFAULT = "7.5;8.0+PTX;9.0"
 _NAMES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
@@ -23,6 +23,13 @@ class Architecture(NamedTuple):
     def flag(self) -> str:
         code = f"[sm_{self.sm},compute_{self.sm}]" if self.ptx else f"sm_{self.sm}"
         return f"-gencode=arch=compute_{self.sm},code={code}"
+
+
+def from_one_ptx(targets: list[Architecture]) -> str:
+    """The flag for code that uses nothing newer than the first has. It compiles in less time."""
+    virtual = f"compute_{targets[0].sm}"
+    codes = [f"sm_{target.sm}" for target in targets] + [virtual] * any(x.ptx for x in targets)
+    return f"-gencode=arch={virtual},code=[{','.join(codes)}]"
 
 
 def parse(text: str | None, nvcc: tuple[int, ...] = (13, 0)) -> list[Architecture]:

@@ -66,21 +66,38 @@ def cuda(folder: Folder) -> Recipe:
     targets = architectures.parse(os.environ.get("TORCH_CUDA_ARCH_LIST"), version)
     defines = _built_for(" ".join(map(str, targets)))
     sources: dict[str, str] = {}
-    if modern := [target.flag() for target in targets if target.sm >= 80]:
-        defines += " -DGROUPED_GEMM_SM80 -DGROUPED_GEMM_ROUTING"
-        kernels = _sources("quantized", "bf16.cu fp16.cu")
-        kernels |= _sources("cutlass", "bf16.cu fp16.cu product.cu")
-        kernels |= _sources("grouped_mm", "grouped_mm.cu") | _sources("few_slots", "launchers.cu")
-        sources |= dict.fromkeys([*kernels, *_ROUTING], " ".join([device, *modern]))
+    served = [target for target in targets if target.sm >= 75]
+    if modern := [target for target in served if target.sm >= 80]:
+        defines += " -DGROUPED_GEMM_SM80"
+        each = " ".join([device, *(target.flag() for target in modern)])
+        shared = f"{device} {architectures.from_one_ptx(modern)}"
+        sources |= _sources("quantized", "bf16.cu fp16.cu", each)
+        sources |= _sources("few_slots", "launchers.cu", each)
+        sources |= _sources("cutlass", "bf16.cu fp16.cu tf32.cu", shared)
+        sources |= _sources("grouped_mm", "grouped_mm.cu", shared)
+        sources |= _sources("quantized", "launchers.cpp") | _sources("grouped_mm", "launchers.cpp")
+    if served != modern:
+        defines += " -DGROUPED_GEMM_SM75"
+        # With its PTX, by which newer GPUs test it.
+        flag = architectures.Architecture(75, ptx=True).flag()
+        sources |= _sources("cutlass", "turing.cu", f"{device} {flag}")
+    if served:
+        kinds = " ".join(re.findall(r"-DGROUPED_GEMM_SM\d+", defines))
+        defines += " -DGROUPED_GEMM_ROUTING"
+        sources |= _sources(
+            "cutlass", "fp32.cu product.cu", f"{device} {architectures.from_one_ptx(served)}"
+        )
+        sources |= dict.fromkeys(
+            _ROUTING, " ".join([device, *(target.flag() for target in served)])
+        )
         sources |= _sources("runtime", "persistent.cpp") | {"routing/launchers.cpp": ""}
-        for backend in ("quantized", "cutlass", "grouped_mm"):
-            sources |= _sources(backend, "launchers.cpp")
+        sources |= _sources("cutlass", "launchers.cpp", kinds)
     if any(target.sm == 90 for target in targets):
         defines += " -DGROUPED_GEMM_HOPPER"
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
         names = "bf16.cu fp16.cu quantized_bf16.cu quantized_fp16.cu fp8_bf16.cu fp8_fp16.cu"
-        names += " column_sums.cu"
+        names += " column_sums.cu add_splits.cu"
         sources = _sources("hopper", names, f"{device} {hopper} -Xptxas -v") | sources
         sources |= _sources("hopper", "tensor_map.cpp launchers.cpp")
     wheel = toolchain.cublas_wheel()

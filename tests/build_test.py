@@ -14,8 +14,8 @@ from support import ROOT, python
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (None, [(80, True), (90, False)]),
-        (" ", [(80, True), (90, False)]),
+        (None, [(75, False), (80, True), (90, False)]),
+        (" ", [(75, False), (80, True), (90, False)]),
         ("9.0a", [(90, False)]),
         ("12.0+PTX 8.6;8.6+PTX", [(86, True), (120, True)]),
         ("Ampere;Hopper+PTX", [(80, False), (86, True), (90, True)]),
@@ -89,7 +89,13 @@ def test_the_module_has_every_name_that_the_bindings_give_it():
 
 
 def test_a_compiler_newer_than_driver_580_builds_machine_code_for_blackwell():
-    assert [target.sm for target in architectures.parse(None, (13, 2, 86))] == [80, 90, 100, 120]
+    assert [target.sm for target in architectures.parse(None, (13, 2, 86))] == [
+        75,
+        80,
+        90,
+        100,
+        120,
+    ]
     assert architectures.parse("9.0", (13, 2, 86)) == [(90, False)]
 
 

@@ -52,6 +52,8 @@ def _runs_here(backend, dtype=BF16):
         return backend == "torch" or (backend == "blaslt" and dtype != FP64)
     if backend == "blaslt" and dtype == BF16:
         return CAPABILITY >= (8, 0)
+    if backend == "cutlass" and CAPABILITY == (7, 5):
+        return dtype != BF16
     majors = {"hopper": [9], "grouped_mm": [9, 10], "cutlass": range(8, 99)}
     if backend == "grouped_mm" and torch.__version__ < "2.9":
         return False
@@ -76,6 +78,7 @@ _HALF = [*_GPU, ("torch", "cpu", BF16)]
 _OTHER_TYPES = [
     *((name, "cuda", FP16) for name in ("hopper", "cutlass", "blaslt")),
     *(("blaslt", "cuda", dtype) for dtype in (FP32, FP64)),
+    ("cutlass", "cuda", FP32),
     ("torch", "cuda", FP32),
     *(("torch", "cpu", dtype) for dtype in (FP16, FP32, FP64)),
 ]

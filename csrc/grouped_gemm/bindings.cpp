@@ -12,8 +12,10 @@ namespace {
 const Launchers& launchers() {
   static const Launchers all = [] {
     Launchers built = blaslt_launchers();
-#ifdef GROUPED_GEMM_SM80
+#if defined(GROUPED_GEMM_SM75) || defined(GROUPED_GEMM_SM80)
     built.merge(cutlass_launchers());
+#endif
+#ifdef GROUPED_GEMM_SM80
     built.merge(few_slots_launchers());
     built.merge(grouped_mm_launchers());
     built.merge(quantized_launchers());

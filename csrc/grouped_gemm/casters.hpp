@@ -44,9 +44,9 @@ inline Stack to_stack(const std::optional<std::tuple<uintptr_t, std::string, std
           strides[2]};
 }
 
-inline blaslt::Finish to_finish(const std::tuple<int, double, double, Stack, Stack, Stack>& from) {
-  const auto& [epilogue, alpha, beta, scale_a, scale_b, scale_out] = from;
-  return {epilogue, alpha, beta, scale_a, scale_b, scale_out};
+inline blaslt::Finish to_finish(
+    const std::tuple<int, double, double, Stack, Stack, Stack, Stack, Stack>& from) {
+  return std::apply([](const auto&... fields) { return blaslt::Finish{fields...}; }, from);
 }
 
 inline blaslt::Matmul to_matmul(const std::tuple<Stack, Stack, Stack, Stack, Stack, Stack,

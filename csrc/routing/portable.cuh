@@ -46,30 +46,31 @@ __device__ T read_once(const T& from) {
 __device__ inline uint4 read_once(const uint4& from) { return __ldcs(&from); }
 #endif
 
-// A team is an aligned run of kTeam threads, all of which must call these.
-template <int kTeam, class T>
+// A team is an aligned run of kTeam threads, all of which must call these. With kAll, so must the
+// whole block, which is faster: teams that wait only for themselves drift apart, and run in turn.
+template <int kTeam, bool kAll, class T>
 __device__ T team_exchange(T value, int distance) {
   static_assert(kTeam < 32);
 #ifdef __HIP_PLATFORM_AMD__
   return __shfl_xor(value, distance);
 #else
   const unsigned team = ((1u << kTeam) - 1) << (threadIdx.x % 32 / kTeam * kTeam);
-  return __shfl_xor_sync(team, value, distance);
+  return __shfl_xor_sync(kAll ? ~0u : team, value, distance);
 #endif
 }
 
-template <int kTeam, class T, class F>
+template <int kTeam, bool kAll, class T, class F>
 __device__ T team_reduce(T value, F f) {
 #pragma unroll
   for (int distance = 1; distance < kTeam; distance *= 2) {
-    value = f(value, team_exchange<kTeam>(value, distance));
+    value = f(value, team_exchange<kTeam, kAll>(value, distance));
   }
   return value;
 }
 
-template <int kTeam>
+template <int kTeam, bool kAll = false>
 __device__ float team_sum(float value) {
-  return team_reduce<kTeam>(value, [](float x, float y) { return x + y; });
+  return team_reduce<kTeam, kAll>(value, [](float x, float y) { return x + y; });
 }
 
 inline constexpr int kThreads = 256;

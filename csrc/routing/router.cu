@@ -1,5 +1,7 @@
 // A team of threads to each token, and a block to a few tokens of one sequence. Logits are read
 // again from the cache wherever they are needed, so no number of experts is too large.
+#include <climits>
+
 #include "routing/scores.cuh"
 
 namespace grouped_gemm::routing {
@@ -15,29 +17,27 @@ GG_HOST_DEVICE int blocks_each(const Router& router) {
 GG_HOST_DEVICE int part_size(const Router& router) { return 2 * router.experts + 2; }
 
 // A candidate's place in the order of choice: by merit, then by logit, and then the lower index.
+// Without Merits there are only logits. The default comes before all.
+template <bool Merits>
 struct Rank {
-  unsigned long long value = ~0ull;
+  float merit = INFINITY, logit = INFINITY;
   int index = -1;
 
-  // Floats in torch's order, which has NaN on top.
   __device__ static Rank of(float merit, float logit, int index) {
-    auto ordered = [](float x) -> unsigned long long {
-      const unsigned bits = x != x ? 0x7fc00000 : __float_as_uint(x + 0.0f);
-      return bits >> 31 ? ~bits : bits | 0x80000000;
-    };
-    return {ordered(merit) << 32 | ordered(logit), index};
+    return {fminf(merit, INFINITY), fminf(logit, INFINITY), index};  // which puts NaN on top
   }
 
   __device__ bool before(const Rank& other) const {
-    return value > other.value || (value == other.value && index < other.index);
+    const bool by_logit = (logit > other.logit) | ((logit == other.logit) & (index < other.index));
+    return Merits ? (merit > other.merit) | ((merit == other.merit) & by_logit) : by_logit;
   }
 
   // The first after this one, of the candidates that `offer` names.
   template <class F>
   __device__ Rank next(F offer) const {
-    Rank best{0, 0};
+    Rank best{-INFINITY, -INFINITY, INT_MAX};
     offer([&](const Rank& rank) {
-      if (before(rank) && rank.before(best)) best = rank;
+      if (before(rank) & rank.before(best)) best = rank;
     });
     return best;
   }
@@ -46,8 +46,8 @@ struct Rank {
     Rank best = *this;
 #pragma unroll
     for (int distance = 1; distance < kTokenTeam; distance *= 2) {
-      const Rank other{team_exchange<kTokenTeam>(best.value, distance),
-                       team_exchange<kTokenTeam>(best.index, distance)};
+      auto theirs = [&](auto x) { return team_exchange<kTokenTeam, true>(x, distance); };
+      const Rank other{Merits ? theirs(best.merit) : 0, theirs(best.logit), theirs(best.index)};
       if (other.before(best)) best = other;
     }
     return best;
@@ -57,27 +57,28 @@ struct Rank {
 // A bit for each of the token's groups.
 template <class F>
 __device__ uint64_t choose_groups(const Router& router, F merit) {
+  using R = Rank<false>;
   const int size = router.experts / router.groups;
-  Rank own[64 / kTokenTeam];
+  R own[64 / kTokenTeam];
 #pragma unroll
   for (int i = 0; i < 64 / kTokenTeam; ++i) {
     const int group = i * kTokenTeam + member();
-    if (group >= router.groups) break;
+    if (group >= router.groups) continue;
     float sum = 0;
-    Rank last;
+    R last;
     for (int j = 0; j < min(router.group_top_k, size); ++j) {
       last = last.next([&](auto offer) {
-        for (int e = group * size; e < (group + 1) * size; ++e) offer(Rank::of(merit(e), 0, e));
+        for (int e = group * size; e < (group + 1) * size; ++e) offer(R::of(0, merit(e), e));
       });
-      sum += merit(last.index);
+      sum += last.logit;
     }
-    own[i] = Rank::of(sum, 0, group);
+    own[i] = R::of(0, sum, group);
   }
   uint64_t chosen = 0;
-  Rank last;
+  R last;
   for (int j = 0; j < router.top_groups; ++j) {
     last = last.next([&](auto offer) {
-                 for (const Rank& rank : own) offer(rank);
+                 for (const R& rank : own) offer(rank);
                })
                .best_of_team();
     chosen |= uint64_t{1} << last.index;
@@ -90,7 +91,7 @@ template <class F>
 __device__ void choose(const Token& token, const float* scores, const float* bias, F f) {
   const Router& router = token.router;
   auto rounds = [&](auto rank_of) {
-    Rank last;
+    decltype(rank_of(0)) last;
     for (int slot = 0; slot < router.top_k; ++slot) {
       last = last.next([&](auto offer) {
                    each_own(router.experts, [&](int e) { offer(rank_of(e)); });
@@ -100,12 +101,14 @@ __device__ void choose(const Token& token, const float* scores, const float* bia
     }
   };
   if (!bias && !router.groups)
-    return rounds([&](int e) { return Rank::of(0, token.logits[e], e); });
+    return rounds([&](int e) { return Rank<false>::of(0, token.logits[e], e); });
   auto merit = [&](int e) { return scores[e] + (bias ? bias[e] : 0); };
   const uint64_t groups = router.groups ? choose_groups(router, merit) : 1;
-  const int size = router.experts / max(router.groups, 1);
+  // Exact for the 65,536 experts that there can be, and faster than an integer's division.
+  const float groups_per_expert = static_cast<float>(router.groups) / router.experts;
   rounds([&](int e) {
-    return Rank::of(groups >> e / size & 1 ? merit(e) : -INFINITY, token.logits[e], e);
+    const bool open = groups >> static_cast<int>((e + 0.5f) * groups_per_expert) & 1;
+    return Rank<true>::of(open ? merit(e) : -INFINITY, token.logits[e], e);
   });
 }
 
@@ -119,42 +122,39 @@ __global__ void __launch_bounds__(kThreads)
   const int before = (blockIdx.x - sequence * blocks_each(router)) * kBlockTokens;
   const int tokens = min(length(router) - before, kBlockTokens);
   const int64_t first = int64_t{sequence} * length(router) + before;
-  // A spare team follows the last token, and writes nothing.
-  const bool writes = team < tokens;
+  const bool spare = team >= tokens;  // it repeats the last token
   const int64_t index = first + min(team, tokens - 1);
   float* part = parts + int64_t{blockIdx.x} * part_size(router);
 
   const Token token(router, index);
   float* scores = router.scores + index * experts;
-  if (writes) each_own(experts, [&](int e) { scores[e] = token.score(e); });
+  each_own(experts, [&](int e) { scores[e] = token.score(e); });
   for (int e = threadIdx.x; parts && e < experts; e += kThreads) part[experts + e] = 0;
   __syncthreads();
 
   // A member writes the ids of its own slots, and reads no others.
-  if (writes) {
-    if (choice.padding && choice.padding[index]) {
-      each_own(top_k, [&](int slot) { token.ids[slot] = -1; });
-    } else if (choice.given.data) {
-      each_own(top_k, [&](int slot) { token.ids[slot] = choice.given[index * top_k + slot]; });
-    } else {
-      choose(token, scores, choice.bias, [&](int slot, int expert) {
-        if (slot % kTokenTeam == member()) token.ids[slot] = expert;
-      });
-    }
-    const Softmax chosen = token.chosen();
-    each_own(top_k, [&](int slot) {
-      float weight = 0;
-      if (token.keeps(slot)) {
-        const int expert = token.ids[slot];
-        weight = router.renormalize ? chosen(token.log(expert)) : scores[expert];
-        if (parts) atomicAdd(&part[experts + expert], 1.0f);  // which is exact
-      }
-      router.weights[index * top_k + slot] = weight * router.scale;
+  const bool pads = choice.padding && choice.padding[index];
+  if (choice.given.data) {
+    each_own(top_k,
+             [&](int slot) { token.ids[slot] = pads ? -1 : choice.given[index * top_k + slot]; });
+  } else {
+    choose(token, scores, choice.bias, [&](int slot, int expert) {
+      if (slot % kTokenTeam == member()) token.ids[slot] = pads ? -1 : expert;
     });
   }
+  const Softmax chosen = token.chosen();
+  each_own(top_k, [&](int slot) {
+    float weight = 0;
+    if (token.keeps(slot)) {
+      const int expert = token.ids[slot];
+      weight = router.renormalize ? chosen(token.log(expert)) : scores[expert];
+      if (parts && !spare) atomicAdd(&part[experts + expert], 1.0f);  // which is exact
+    }
+    router.weights[index * top_k + slot] = weight * router.scale;
+  });
   if (!parts) return;
 
-  const bool counts = writes && token.counts();
+  const bool counts = token.counts();
   const Softmax own = token.shares();
   if (member() == 0) {
     const float log_sum = token.of_logits.log_sum();
@@ -213,59 +213,66 @@ __global__ void __launch_bounds__(kThreads)
 // Every term but the z-loss's is a gradient of the scores' logarithms, times their slope.
 __global__ void __launch_bounds__(kThreads) differentiate_tokens(const Router router, float* out) {
   const int experts = router.experts, top_k = router.top_k;
-  for (int64_t index = first_item() / kTokenTeam; index < router.tokens;
-       index += item_stride() / kTokenTeam) {
-    const Token token(router, index);
-    const int64_t sequence = index / length(router);
-    const bool counts = token.counts();
-    const float* of_scores = router.scores ? router.scores + index * experts : nullptr;
-    const float* of_shares = router.shares && counts ? router.shares + sequence * experts : nullptr;
-    const float* of_weights = router.weights + index * top_k;
-    const int slots = router.weights ? top_k : 0;
+  const int64_t team = first_item() / kTokenTeam, index = lesser<int64_t>(team, router.tokens - 1);
+  const Token token(router, index);
+  const int64_t sequence = static_cast<int>(index) / length(router);
+  const bool counts = token.counts();
+  const float* of_scores = router.scores ? router.scores + index * experts : nullptr;
+  const float* of_shares = router.shares ? router.shares + sequence * experts : nullptr;
+  const float* of_weights = router.weights + index * top_k;
+  const int slots = router.weights ? top_k : 0;
 
-    // Each softmax takes the weighted mean of its gradients off them.
-    const Softmax shares = of_shares ? token.shares() : Softmax{}, chosen = token.chosen();
-    auto share = [&](int e) { return shares(token.log(e)); };
-    auto weight = [&](int slot) {
-      return router.renormalize ? chosen(token.log(token.ids[slot])) : token.score(token.ids[slot]);
-    };
-    const float among_slots = sum_over(
-        slots, [&](int slot) { return token.keeps(slot) ? weight(slot) * of_weights[slot] : 0; });
-    const float among_shares =
-        sum_over(of_shares ? experts : 0, [&](int e) { return share(e) * of_shares[e]; });
-    float among_scores = 0;
-    if (router.score == Score::kSoftmax) {
-      among_scores =
-          sum_over(of_scores ? experts : 0, [&](int e) { return token.score(e) * of_scores[e]; });
-      if (!router.renormalize) among_scores += router.scale * among_slots;
-    }
-    const float of_z =
-        router.squares && counts ? 2 * token.of_logits.log_sum() * router.squares[sequence] : 0;
-
-    float* row = out + index * experts;
-    each_own(experts, [&](int e) {
-      float of_log = token.score(e) * ((of_scores ? of_scores[e] : 0) - among_scores);
-      if (of_shares) of_log += share(e) * (of_shares[e] - among_shares);
-      const float x = token.logits[e];
-      row[e] = of_log * log_slope(router.score, x) + of_z * token.of_logits(x);
-    });
-    for (int slot = 0; slot < slots; ++slot) {  // in turn, since a replay may name an expert twice
-      const int e = token.ids[slot];
-      if (!token.keeps(slot) || e % kTokenTeam != member()) continue;
-      const float of_log =
-          weight(slot) * (of_weights[slot] - (router.renormalize ? among_slots : 0));
-      row[e] += router.scale * of_log * log_slope(router.score, token.logits[e]);
-    }
+  // Each softmax takes the weighted mean of its gradients off them.
+  const Softmax shares = of_shares ? token.shares() : Softmax{}, chosen = token.chosen();
+  auto share = [&](int e) { return shares(token.log(e)); };
+  auto weight = [&](int slot) {
+    return router.renormalize ? chosen(token.log(token.ids[slot])) : token.score(token.ids[slot]);
+  };
+  const float among_slots = sum_over(
+      slots, [&](int slot) { return token.keeps(slot) ? weight(slot) * of_weights[slot] : 0; });
+  const float among_shares =
+      sum_over(of_shares ? experts : 0, [&](int e) { return share(e) * of_shares[e]; });
+  float among_scores = 0;
+  if (router.score == Score::kSoftmax) {
+    among_scores =
+        sum_over(of_scores ? experts : 0, [&](int e) { return token.score(e) * of_scores[e]; });
+    if (!router.renormalize) among_scores += router.scale * among_slots;
   }
+  const float of_z =
+      router.squares && counts ? 2 * token.of_logits.log_sum() * router.squares[sequence] : 0;
+
+  const bool spare = team > index, is_softmax = router.score == Score::kSoftmax;
+  float* row = out + index * experts;
+  each_own(spare ? 0 : experts, [&](int e) {
+    const float x = token.logits[e], softmax = token.of_logits(x);
+    float of_log =
+        (is_softmax ? softmax : token.score(e)) * ((of_scores ? of_scores[e] : 0) - among_scores);
+    if (of_shares && counts)
+      of_log += (is_softmax ? softmax : share(e)) * (of_shares[e] - among_shares);
+    row[e] = of_log * log_slope(router.score, x) + of_z * softmax;
+  });
+  __syncthreads();
+  // A replay may name an expert twice. Its first slot then adds the terms of all, in their order.
+  each_own(spare ? 0 : slots, [&](int slot) {
+    if (!token.keeps(slot)) return;
+    const int e = token.ids[slot];
+    float sum = 0;
+    for (int other = 0; other < slots; ++other) {
+      if (token.ids[other] != e) continue;
+      if (other < slot) return;
+      sum += of_weights[other] - (router.renormalize ? among_slots : 0);
+    }
+    row[e] += router.scale * weight(slot) * sum * log_slope(router.score, token.logits[e]);
+  });
 }
 
-template <class Kernel>
-void launch_blocks(Kernel kernel, int64_t blocks, const Queue& queue, const Router& router,
-                   const Choice& choice, float* parts) {
+template <class Kernel, class... Arguments>
+void launch_blocks(Kernel kernel, int64_t blocks, const Queue& queue,
+                   const Arguments&... arguments) {
   if (blocks >> 31)
     throw std::invalid_argument("the router has too many sequences for its experts");
   if (blocks == 0) return;
-  kernel<<<blocks, kThreads, 0, static_cast<GPU(Stream_t)>(queue.stream)>>>(router, choice, parts);
+  kernel<<<blocks, kThreads, 0, static_cast<GPU(Stream_t)>(queue.stream)>>>(arguments...);
   check(GPU_CALL(GetLastError)(), "a router kernel's launch");
 }
 
@@ -287,7 +294,7 @@ void route(const Queue& queue, const Router& router, const Choice& choice, float
 }
 
 void route_gradient(const Queue& queue, const Router& router, float* out) {
-  launch(differentiate_tokens, int64_t{router.tokens} * kTokenTeam, queue, router, out);
+  launch_blocks(differentiate_tokens, divide_up(router.tokens, kBlockTokens), queue, router, out);
 }
 
 }  // namespace grouped_gemm::routing

@@ -1,4 +1,5 @@
 // The arithmetic of one token's scores, by a team of threads that share its experts out.
+// All teams of a block take the same steps.
 #pragma once
 
 #include "routing/portable.cuh"
@@ -36,22 +37,22 @@ template <class F>
 __device__ float sum_over(int count, F term) {
   float sum = 0;
   each_own(count, [&](int i) { sum += term(i); });
-  return team_sum<kTokenTeam>(sum);
+  return team_sum<kTokenTeam, true>(sum);
 }
 
 struct Softmax {
-  float peak, total;
+  float peak, inverse_total;
 
   template <class F>
   __device__ static Softmax over(int count, F value) {
     float peak = -INFINITY;
     each_own(count, [&](int i) { peak = fmaxf(peak, value(i)); });
-    peak = team_reduce<kTokenTeam>(peak, [](float x, float y) { return fmaxf(x, y); });
-    return {peak, sum_over(count, [&](int i) { return expf(value(i) - peak); })};
+    peak = team_reduce<kTokenTeam, true>(peak, [](float x, float y) { return fmaxf(x, y); });
+    return {peak, 1 / sum_over(count, [&](int i) { return expf(value(i) - peak); })};
   }
 
-  __device__ float operator()(float value) const { return expf(value - peak) / total; }
-  __device__ float log_sum() const { return peak + logf(total); }
+  __device__ float operator()(float value) const { return expf(value - peak) * inverse_total; }
+  __device__ float log_sum() const { return peak - logf(inverse_total); }
 };
 
 struct Token {

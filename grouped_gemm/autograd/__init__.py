@@ -2,6 +2,7 @@
 
 from grouped_gemm.autograd._buffers import Buffers, GradBuffer, around_composed, layer_with_buffers
 from grouped_gemm.autograd._composed import Composed
+from grouped_gemm.autograd._ended import end, ended_product
 from grouped_gemm.autograd._fp8_copies import keep_fp8_weights, note_autocast
 from grouped_gemm.autograd._layer import layer
 from grouped_gemm.autograd._library import define, is_watched
@@ -18,6 +19,8 @@ __all__ = [
     "combine",
     "define",
     "dots",
+    "end",
+    "ended_product",
     "gather",
     "is_watched",
     "keep_fp8_weights",

@@ -21,8 +21,8 @@ _OPTIONS = (
     "str? activation, str gate_order, float alpha, float? limit, float up_offset, str? backend, "
     "int[]? packing, int[]? down_packing, bool trans_a, bool trans_b, bool accumulate, "
     "ScalarType? dtype, int[]? order, bool[]? needs, str? move, bool owned, int experts, "
-    "str? precision, bool recompute, bool[]? defers, bool steady, int[]? rule, float scale, "
-    "int reserved_sms, bool keep, SymInt? count"
+    "str? precision, bool recompute, bool[]? defers, bool[]? ending, bool steady, int[]? rule, "
+    "float scale, int reserved_sms, bool keep, SymInt? count"
 )
 _NO_SCOPE = contextlib.nullcontext()
 

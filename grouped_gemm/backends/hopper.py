@@ -8,10 +8,11 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import fp8, quantized
 from grouped_gemm.runtime import Machine, layout
-from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quantized, Value
+from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 READS_SIZES_ON_HOST = False
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+TILE_FEATURES = 256  # of a cluster
 
 
 def unavailability(machine: Machine) -> str | None:
@@ -25,19 +26,17 @@ def refusal(product: Product, machine: Machine) -> str | None:
     if product.gather is not None:
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
-        if (
-            (product.a.padding and not product.fp8)
-            or product.depth == 0
-            or product.out.dtype != dtype
-        ):
-            return "a gathering load moves whole vectors of 8, for a result of their type"
+        if (product.a.padding and not product.fp8) or product.depth == 0:
+            return "a gathering load moves whole vectors of 8"
     if isinstance(product.b, Quantized) and (reason := quantized.refusal(product)):
         return reason
-    if step is None:
+    if step is None and product.ending is None:
         return None
     if product.out.dtype != dtype:
         return "its epilogues give the inputs' type"
-    if layout.padding(product.out.shape[1] if isinstance(step, Activate) else product.width, dtype):
+    if layout.padding(
+        product.width if isinstance(step, Differentiate) else product.out.shape[1], dtype
+    ):
         return "its epilogues need a width that is a multiple of 8"
     if (
         isinstance(step, Differentiate)
@@ -62,6 +61,24 @@ def lower(builder: Builder, product: Product) -> None:
         product = alignment.with_inputs(builder, product)
     with alignment.with_output(builder, product, usable) as ready:
         builder.launch(f"hopper.{name}", **arguments.of_product(ready), **more)
+
+
+def lower_in_splits(builder: Builder, product: Product, splits: int) -> None:
+    """A dense product by a quantised weight, with its depth cut into that many parts."""
+    width = product.width + -product.width % TILE_FEATURES
+    parts = builder.empty((product.out.shape[0], splits * width), torch.float32)
+    bare = quantized.with_input(builder, product)._replace(out=parts, bias=None)
+    builder.launch("hopper.quantized", **arguments.of_product(bare), splits=splits)
+    builder.launch("hopper.add_splits", a=parts, splits=splits, bias=product.bias, out=product.out)
+
+
+def can_split(product: Product) -> bool:
+    out = product.out
+    is_whole = out.is_contiguous and out.starts_aligned and not out.padding
+    is_bare = product.sizes is None and not (product.accumulate or product.fp8)
+    return (
+        isinstance(product.b, Quantized) and is_bare and is_whole and out.dtype == product.a.dtype
+    )
 
 
 def column_sums(builder: Builder, matrix: Value, out: Value) -> None:

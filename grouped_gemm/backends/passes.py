@@ -13,7 +13,7 @@ from grouped_gemm.steps import ROWS, TOKENS, Activate, Builder, Differentiate, R
 def unavailability(machine: Machine) -> str | None:
     """Of the kernels."""
     is_amd = machine.is_gpu and not machine.is_nvidia
-    fault = machine.amd_fault() if is_amd else machine.nvidia_fault(80)
+    fault = machine.amd_fault() if is_amd else machine.nvidia_fault(75)
     return fault or (None if machine.has("sort") else "the build had no HIP compiler")
 
 

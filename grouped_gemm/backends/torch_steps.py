@@ -74,6 +74,13 @@ def activate(activation: Activation, pre: Tensor, row_weights: Tensor | None) ->
     return (activation(pre.to(row_weights.dtype)) * row_weights[:, None]).to(pre.dtype).contiguous()
 
 
+def end(out: Tensor, residual: Tensor | None, multiplies: bool, relu: bool) -> None:
+    if residual is not None:
+        (out.mul_ if multiplies else out.add_)(residual)
+    if relu:
+        out.relu_()
+
+
 def differentiate(
     grad: Tensor,
     out: Tensor,

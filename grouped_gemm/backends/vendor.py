@@ -21,9 +21,11 @@ class Finish(NamedTuple):
     scale_a: Tensor | None = None
     scale_b: Tensor | None = None
     scale_out: Tensor | None = None
+    scale_aux: Tensor | None = None
+    aux_amax: Tensor | None = None
 
     def encode(self) -> tuple[object, ...]:
-        scales = self.scale_a, self.scale_b, self.scale_out
+        scales = self.scale_a, self.scale_b, self.scale_out, self.scale_aux, self.aux_amax
         return epilogues()[self.epilogue], self.alpha, self.beta, *map(_raw, scales)
 
 

@@ -17,7 +17,7 @@ from grouped_gemm.runtime import checks as check
 
 FP8 = (*check.FP8, *check.FNUZ)
 _NARROW = (torch.bfloat16, torch.float16, torch.float32)
-_SCALES = ("scale_a", "scale_b", "scale_out")
+_SCALES = ("scale_a", "scale_b", "scale_out", "scale_aux")
 
 
 class Call(NamedTuple):
@@ -31,12 +31,14 @@ class Call(NamedTuple):
     scale_a: Tensor | None
     scale_b: Tensor | None
     scale_out: Tensor | None
+    scale_aux: Tensor | None
     sizes: Tensor | None
     epilogue: str
     alpha: float
     beta: float
     out_dtype: torch.dtype
     aux_dtype: torch.dtype
+    aux_amax: bool
     algorithm: int | None
     algorithm_name: str | None
 
@@ -66,13 +68,17 @@ class Call(NamedTuple):
             outputs.append(
                 ((*batch, *(size for _, size in epilogues.dimensions(name, m, n))), dtype)
             )
-        return outputs
+        return outputs + [((), torch.float32)] * self.aux_amax
+
+    def names(self) -> tuple[str, ...]:
+        """Of the outputs after the result."""
+        return epilogues.find(self.epilogue).returns + ("gelu_aux_amax",) * self.aux_amax
 
 
 SCHEMA = (
     "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? aux, Tensor? scale_a, Tensor? scale_b, "
-    "Tensor? scale_out, Tensor? sizes, str epilogue, float alpha, float beta, "
-    "ScalarType out_dtype, ScalarType aux_dtype, int? algorithm, str? algorithm_name"
+    "Tensor? scale_out, Tensor? scale_aux, Tensor? sizes, str epilogue, float alpha, float beta, "
+    "ScalarType out_dtype, ScalarType aux_dtype, bool aux_amax, int? algorithm, str? algorithm_name"
 )
 
 
@@ -92,12 +98,14 @@ def checked(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     scale_out: Tensor | None = None,
+    scale_aux: Tensor | None = None,
+    aux_amax: bool = False,
     batch_sizes: Tensor | None = None,
     algorithm: int | str | None = None,
 ) -> Call:
     out_dtype = _check_types(a, b, out_dtype)
     inputs = {"bias": bias, "relu_aux": relu_aux, "gelu_aux": gelu_aux}
-    scales = dict(zip(_SCALES, (scale_a, scale_b, scale_out), strict=True))
+    scales = dict(zip(_SCALES, (scale_a, scale_b, scale_out, scale_aux), strict=True))
     if epilogue is None:
         epilogue = DEFAULT if bias is None else "BIAS"
     else:
@@ -114,8 +122,8 @@ def checked(
 
     call = Call(
         *(a, b, c, bias, gelu_aux if relu_aux is None else relu_aux, scale_a, scale_b, scale_out),
-        *(batch_sizes, epilogue, float(alpha), 1.0 if beta is None else float(beta)),
-        *(out_dtype, aux_dtype or _wide(out_dtype), index, named),
+        *(scale_aux, batch_sizes, epilogue, float(alpha), 1.0 if beta is None else float(beta)),
+        *(out_dtype, aux_dtype or _wide(out_dtype), bool(aux_amax), index, named),
     )
     _check_scaling(call)
     given = {name: x for name, x in {"c": c, **inputs, **scales}.items() if x is not None}
@@ -130,6 +138,11 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _check_scaling(call: Call) -> None:
     dtype = call.a.dtype
+    if call.aux_dtype not in FP8:
+        asked = {"scale_aux": call.scale_aux, "aux_amax": call.aux_amax or None}
+        _refuse_given("no gelu_aux is returned in FP8", asked)
+    elif dtype not in FP8:
+        raise TypeError(f"aux_dtype is {call.aux_dtype}; expected FP8 only with FP8 operands")
     if dtype.itemsize > 1:
         scaled = {**{name: getattr(call, name) for name in _SCALES}, "batch_sizes": call.sizes}
         _refuse_given(f"the operands are {dtype}, and not FP8 or int8", scaled)
@@ -161,8 +174,8 @@ def _check_presence(
     _refuse_given(subject, spare)
     if "gelu_aux" not in returns:
         _refuse_given("no gelu_aux is returned", {"aux_dtype": aux_dtype})
-    elif aux_dtype not in (None, *check.FLOATS):
-        raise TypeError(f"aux_dtype is {aux_dtype!r}; expected a float type of 16 bits or more")
+    elif aux_dtype not in (None, *check.FLOATS, *FP8):
+        raise TypeError(f"aux_dtype is {aux_dtype!r}; expected a float type")
 
 
 def _refuse_given(why: str, arguments: Mapping[str, object]) -> None:

@@ -12,7 +12,6 @@ from grouped_gemm.autograd import define, is_watched
 from grouped_gemm.backends import blaslt, tuning, vendor
 from grouped_gemm.blaslt import _operands as operands
 from grouped_gemm.blaslt import _scaled as scaled
-from grouped_gemm.blaslt import epilogues
 from grouped_gemm.blaslt._call import SCHEMA, Call, checked
 
 
@@ -32,6 +31,8 @@ def matmul(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     scale_out: Tensor | None = None,
+    scale_aux: Tensor | None = None,
+    aux_amax: bool = False,
     batch_sizes: Tensor | None = None,
     algorithm: int | str | None = None,
 ) -> Any:
@@ -45,6 +46,8 @@ def matmul(
         beta: 1 by default, if there is a c.
         epilogue: a key of EPILOGUES, which says what it takes and returns. A bias alone means BIAS.
         aux_dtype: of a gelu_aux that is returned.
+        scale_aux: multiplies an FP8 gelu_aux before it is rounded.
+        aux_amax: also returns gelu_aux_amax, its largest magnitude before that.
         algorithm: one of algorithms(), or its index. By default, the tuned one or the library's
             choice.
 
@@ -66,14 +69,14 @@ def matmul(
         scale_a=scale_a,
         scale_b=scale_b,
         scale_out=scale_out,
+        scale_aux=scale_aux,
+        aux_amax=aux_amax,
         batch_sizes=batch_sizes,
         algorithm=algorithm,
     )
     direct = not is_watched() and all(_is_plain(x) for x in call if isinstance(x, Tensor))
     out, *more = (_run if direct else op)(*call)
-    return (
-        (out, dict(zip(epilogues.find(call.epilogue).returns, more, strict=True))) if more else out
-    )
+    return (out, dict(zip(call.names(), more, strict=True))) if more else out
 
 
 def algorithms(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> list[str]:

@@ -27,7 +27,9 @@ def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     # It sums an operand for a bias gradient only if K is that operand's outer dimension.
     a = stack(a, call.epilogue == "BGRADA" or layout.is_transposed(a.stride()))
     b = stack(b, call.epilogue != "BGRADB" and layout.is_transposed(b.stride()))
-    outputs = [layout.empty(a, shape, dtype) for shape, dtype in call.outputs()]
+    *shapes, last = call.outputs()
+    amax = a.new_zeros(last[0], dtype=last[1]) if call.aux_amax else None
+    outputs = [layout.empty(a, *each) for each in (shapes if call.aux_amax else [*shapes, last])]
     out, c, bias, aux = outputs[0], call.c, call.bias, call.aux
     for name, output in zip(epilogues.find(call.epilogue).returns, outputs[1:], strict=True):
         aux, bias = (output, bias) if epilogues.is_matrix(name) else (aux, output)
@@ -42,9 +44,18 @@ def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
         stack(out),
         None if bias is None else stack(bias.unsqueeze(-2)),
         None if aux is None else stack(aux),
-        Finish(call.epilogue, call.alpha, call.beta, call.scale_a, call.scale_b, call.scale_out),
+        Finish(
+            call.epilogue,
+            call.alpha,
+            call.beta,
+            call.scale_a,
+            call.scale_b,
+            call.scale_out,
+            call.scale_aux,
+            amax,
+        ),
     )
-    return matmul, outputs
+    return matmul, outputs if amax is None else [*outputs, amax]
 
 
 def without_a_product(call: Call) -> list[Tensor]:

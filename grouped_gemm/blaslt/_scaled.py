@@ -34,12 +34,14 @@ def for_library(call: Call) -> Call:
         # It scales only an FP8 result, so here scale_out goes into both of the terms.
         bias = None if bias is None else (bias * _column(scale_out).squeeze(0)).to(bias.dtype)
         scale_a, scale_out = _times(scale_a, scale_out), None
-    scale_a, scale_b, scale_out = (
+    scale_a, scale_b, scale_out, scale_aux = (
         None if x is None else layout.aligned(_column(x))
-        for x in (scale_a, call.scale_b, scale_out)
+        for x in (scale_a, call.scale_b, scale_out, call.scale_aux)
     )
     bias = None if bias is None else layout.padded(bias, more_n)
-    return bare._replace(bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out)
+    return bare._replace(
+        bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out, scale_aux=scale_aux
+    )
 
 
 def run_experts(call: Call) -> Tensor:

@@ -2,13 +2,13 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm.autograd import product
+from grouped_gemm.autograd import end, ended_product, product
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.plan import Options, forced_backend
@@ -46,6 +46,19 @@ def linear(
     if by_torch or whole or residual is not None or multiply_residual:
         checks = checks()  # now, since they look at more than the op does
 
+    is_named = function is None or isinstance(function, Activation)
+    if (
+        (whole or residual is not None or final_relu)
+        and is_named
+        and not isinstance(weight, Tensor)
+    ):
+        inputs = x, bias if whole else None, residual, None if whole else bias
+        if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)):
+            buffers, packing = as_arguments(weight)
+            ending, named = (bool(multiply_residual), bool(final_relu)), cast(Any, function)
+            options = Options(named, backend, packing, ending=ending)
+            return ended_product((*inputs, *buffers), options, checks)[0]
+
     if by_torch:
         assert isinstance(weight, Tensor)
         rows = math.prod(x.shape[:-1])
@@ -63,8 +76,7 @@ def linear(
         y = function(y).to(x.dtype)
     if residual is not None:
         check.shape("residual", residual, [*_leading(x), ("width", y.shape[-1])])
-        y = (torch.mul if multiply_residual else torch.add)(y, residual)
-    return F.relu(y) if final_relu else y
+    return end(y, residual, multiply_residual, final_relu)
 
 
 def _check(

@@ -17,12 +17,22 @@ from grouped_gemm.plan._layer import (
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._router import ROUTE, ROUTE_GRADIENT
 from grouped_gemm.plan._rules import default_backends, forced_backend
-from grouped_gemm.plan._single import CAST, MOVE, OUTER, PRODUCT, SORT, MoveInputs, ProductInputs
+from grouped_gemm.plan._single import (
+    CAST,
+    ENDED,
+    MOVE,
+    OUTER,
+    PRODUCT,
+    SORT,
+    MoveInputs,
+    ProductInputs,
+)
 from grouped_gemm.plan._spec import Options, Schedule, Spec
 
 __all__ = [
     "CAST",
     "DIFFERENTIABLE",
+    "ENDED",
     "LAYER",
     "LAYER_BACKWARD",
     "LAYER_BACKWARD_INTO",

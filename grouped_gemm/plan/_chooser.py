@@ -8,8 +8,6 @@ from torch import Tensor
 
 from grouped_gemm.backends import (
     BACKENDS,
-    blaslt,
-    dense,
     few_slots,
     fp8,
     hopper,
@@ -19,6 +17,7 @@ from grouped_gemm.backends import (
 )
 from grouped_gemm.backends import sizes as group_sizes
 from grouped_gemm.plan import _rules as rules
+from grouped_gemm.plan._dense import DenseChooser
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._spec import Spec
 from grouped_gemm.runtime import Machine, layout
@@ -29,6 +28,7 @@ from grouped_gemm.steps import (
     Activation,
     Builder,
     Differentiate,
+    Ending,
     Product,
     Quantized,
     Routing,
@@ -57,6 +57,7 @@ class Chooser:
         )
         refusal = rules.against_step_kernels(machine, self.forced) or passes.unavailability(machine)
         self.passes = passes.Passes(self.builder, machine, refusal)
+        self.dense = DenseChooser(self.builder, self.forced, self.within_limit)
         self.warnings: list[str] = []
         uses = spec.schedule.weights(spec.options)
         self._weights = {use.place for use in uses}
@@ -71,7 +72,7 @@ class Chooser:
         casts = self._fp8_backend(layer.x.dtype) is not None
         reason = (
             (self.forced and f"the back end is {self.forced}")
-            or rules.unfitness("cutlass", self.machine, layer.x.dtype)
+            or rules.against_16_bit_kernels(self.machine, layer.x.dtype)
             or ((layer.up_a or layer.down_a) and "they take no adapter")
             or few_slots.refusal(self.builder, layer, activation, casts)
             or rules.against_few_slots(self.builder, layer.up, layer.ids.shape[1])
@@ -129,6 +130,18 @@ class Chooser:
         self.multiply(Product(a, _stack(b), sizes, out, bias, gather=routing, adapter=adapter))
         return out
 
+    def ended(
+        self, a: Value, b: Any, bias: Value | None, activation: Activation | None, ending: Ending
+    ) -> Value:
+        """A dense product, of which nothing is kept."""
+        builder, gated = self.builder, activation is not None and activation.gated
+        out = builder.empty((a.shape[0], b.shape[-1] // (1 + gated)), a.dtype)
+        whole_bias, residual = (x and builder.flat(x) for x in ending[:2])
+        ending = ending._replace(whole_bias=whole_bias, residual=residual)
+        step, bias = Activate(activation) if activation else None, bias and _stack(bias, 2)
+        self.multiply(Product(a, _stack(b), None, out, bias, epilogue=step, ending=ending))
+        return out
+
     def low_rank(
         self, a: Value, b: Value, sizes: Value | None, routing: Routing | None = None
     ) -> Value:
@@ -143,8 +156,15 @@ class Chooser:
         out: Value,
         routing: Routing | None,
         accumulate: bool = False,
+        column_sums: Value | None = None,
     ) -> Value:
-        self.multiply(Product(a, b, sizes, _stack(out), None, True, accumulate, routing))
+        """`column_sums` receives a's, if the product is dense."""
+        product = Product(a, b, sizes, _stack(out), None, True, accumulate, routing)
+        if column_sums is not None:
+            if self.dense.trains_by_vendor(product._replace(column_sums=column_sums)):
+                return out
+            self.column_sums(a, None, None, column_sums)
+        self.multiply(product)
         return out
 
     def activated(
@@ -186,11 +206,14 @@ class Chooser:
     ) -> Value:
         """The pre-activation's gradient, which takes its place if that is spare."""
         spare = self.spec.spare or self.spec.options.recompute
-        out = step.pre if spare else self.builder.empty(step.pre.shape, a.dtype)
-        self.multiply(
-            Product(a, _stack(b), sizes, out, gather=routing, epilogue=step, adapter=adapter)
+        apart = self.builder.empty(step.pre.shape, a.dtype)
+        product = Product(
+            a, _stack(b), sizes, apart, gather=routing, epilogue=step, adapter=adapter
         )
-        return out
+        if spare and self.dense.against_vendor_training(product):
+            product = product._replace(out=step.pre)
+        self.multiply(product)
+        return product.out
 
     def column_sums(self, x: Value, weights: Value | None, sizes: Value | None, out: Value) -> None:
         """Each group's sum of its weighted rows."""
@@ -201,7 +224,7 @@ class Chooser:
             else:
                 self.builder.copy(weights.unsqueeze(1), column)
             self.outer(column, x, sizes, out.unsqueeze(1), None)
-        elif weights or x.padding or self._against_dense("hopper", x) or self.builder.is_empty(x):
+        elif weights or x.padding or self.dense.against_hopper(x) or self.builder.is_empty(x):
             self.builder.run(torch_steps.column_sums, x, weights, out)
         else:
             hopper.column_sums(self.builder, x, out)
@@ -228,13 +251,15 @@ class Chooser:
         if self.spec.options.precision and not product.fp8:
             product = self._in_fp8(product)
         builder, is_quantized = self.builder, isinstance(product.b, Quantized)
+        trains = product.sizes is None and product.epilogue and product.epilogue.pre
+        if trains and self.dense.trains_by_vendor(product):
+            return None
         named = self.spec.options.backend not in (None, "torch")
-        steady = self.spec.options.steady and not self._against_dense("cutlass", product.a)
-        plain = not (is_quantized or product.accumulate or steady)
+        plain = not (is_quantized or product.accumulate or self._is_steady(product))
         if product.trans_a and product.out.dtype != product.a.dtype:
             plain = False
         if product.sizes is None and plain and not named:
-            return self._multiply_dense(product)
+            return None if self.dense.multiply(product) else self._split(product)
         name = self._backend(product)
         if is_quantized and not product.b.transposed and name != "torch":
             return self._multiply_in_slices(product)
@@ -242,10 +267,19 @@ class Chooser:
 
         void = builder.is_empty(product.out) or product.depth == 0 or builder.is_empty(product.b)
         nothing = "there is nothing to multiply" if void else None
+        splits = 1 if void else self._depth_splits(product)
+        nothing = nothing or ("the depth is split" if splits > 1 else None)
+        if product.ending is not None:
+            reason = "it fuses none" if name == "torch" else backend.refusal(product, self.machine)
+            reason = nothing or reason
+            if builder.refused(f"the ending in {name}'s epilogue", reason):
+                return self._end_apart(product)
         if product.epilogue is not None:
             reason = nothing or backend.refusal(product._replace(gather=None), self.machine)
-            if builder.refused(f"{_step_name(product)} in {name}'s epilogue", reason):
+            if builder.refused(f"{product.step_name} in {name}'s epilogue", reason):
                 return self._split(product)
+        if splits > 1:
+            return hopper.lower_in_splits(builder, product, splits)
         if product.gather is not None:
             reason = nothing or backend.refusal(product, self.machine)
             is_cast = product.fp8 and name == "hopper"
@@ -264,7 +298,7 @@ class Chooser:
 
     def _backend(self, product: Product) -> str:
         machine, dtype, is_dense = self.machine, product.a.dtype, product.sizes is None
-        bare = product._replace(gather=None, epilogue=None)
+        bare = product._replace(gather=None, epilogue=None, ending=None)
         if not self.within_limit:
             raise ValueError(f"x has {self.builder.rows} rows; expected at most {MAX_DIMENSION}")
         if product.fp8 and (own := self._fp8_backend(dtype)):
@@ -282,6 +316,8 @@ class Chooser:
         for name, reason in rules.default_backends(machine, dtype).items():
             if name == "hopper" and not reason and isinstance(product.b, Quantized):
                 reason = rules.against_quantized_hopper(self.builder, product)
+            if name == "cutlass" and not reason and not self.spec.options.steady:
+                reason = rules.against_fp32_cutlass(product)
             if not self.builder.refused(name, reason or BACKENDS[name].refusal(bare, machine)):
                 break
         if machine.is_nvidia and machine.sm == 90 and (fault := hopper.unavailability(machine)):
@@ -291,9 +327,23 @@ class Chooser:
             self.warnings.append(
                 f"grouped_gemm is using the per-expert loop {name!r}, which waits for the GPU on "
                 "each call to read batch_sizes. 'cutlass' would read them there, but "
-                f"{rules.unfitness('cutlass', machine, dtype)}."
+                f"{self._against_cutlass(bare)}."
             )
         return name
+
+    def _against_cutlass(self, product: Product) -> str | None:
+        unfit = rules.unfitness("cutlass", self.machine, product.a.dtype)
+        return unfit or BACKENDS["cutlass"].refusal(product, self.machine)
+
+    def _is_steady(self, product: Product) -> bool:
+        """Whether a dense product runs on our kernels, where no row's bits depend on others."""
+        wanted = self.spec.options.steady and self.forced != "torch"
+        return wanted and not self._against_cutlass(product)
+
+    def _depth_splits(self, product: Product) -> int:
+        if not hopper.can_split(product) or self.dense.against_hopper(product.a):
+            return 1
+        return rules.depth_splits(self.builder, product)
 
     def _fp8_backend(self, dtype: torch.dtype) -> str | None:
         """Who runs the FP8 products, if they are asked for and anyone can."""
@@ -349,10 +399,24 @@ class Chooser:
         else:
             self.passes.differentiate(step, bare, out)
 
+    def _end_apart(self, product: Product) -> None:
+        assert product.ending is not None
+        (whole_bias, *rest), step, out = product.ending, product.epilogue, product.out
+        product = product._replace(ending=None)
+        if whole_bias is None:
+            self.multiply(product)
+        else:
+            pre = out if step is None else self.builder.empty(whole_bias.shape, out.dtype)
+            self.multiply(product._replace(out=pre, epilogue=None))
+            self.builder.copy(whole_bias, pre, accumulate=True)
+            if isinstance(step, Activate):
+                self.passes.activate(step, pre, out)
+        self.builder.run(torch_steps.end, out, *rest)
+
     def _multiply_with_adapter(self, product: Product) -> None:
         assert product.adapter is not None
         if product.epilogue is not None:
-            self.builder.refused(f"{_step_name(product)} in an epilogue", "an adapter comes first")
+            self.builder.refused(f"{product.step_name} in an epilogue", "an adapter comes first")
             return self._split(product)
         self.multiply(product._replace(adapter=None))
         self.multiply(Product(*product.adapter, product.sizes, product.out, accumulate=True))
@@ -365,7 +429,7 @@ class Chooser:
             plain = quantized.dequantize(builder, weight, 0, width, product.a.dtype)
             return self.multiply(product._replace(b=plain))
         if product.epilogue is not None:
-            builder.refused(f"{_step_name(product)} in an epilogue", "the weight comes in slices")
+            builder.refused(f"{product.step_name} in an epilogue", "the weight comes in slices")
             return self._split(product)
         product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
         sums = out if order is None else builder.empty(out.shape, out.dtype)
@@ -377,41 +441,7 @@ class Chooser:
             sizes = product.sizes and self._sizes_for("cutlass", product.sizes)
             builder.run(quantized.restore_order, sums, order, sizes, out)
 
-    def _multiply_dense(self, product: Product) -> None:
-        builder, a = self.builder, product.a
-        if any(map(builder.is_empty, (a, product.b, product.out))) or not self.within_limit:
-            return self._split(product) if product.epilogue else dense.by_torch(builder, product)
-        not_ours = self._against_dense("hopper", a) or rules.against_small_dense(builder, product)
-        if product.epilogue is None:
-            if builder.refused("blaslt", not_ours or dense.vendor_refusal(product)):
-                return dense.by_torch(builder, product)
-            return dense.by_vendor(builder, product)
-
-        step = _step_name(product)
-        reason = self._against_dense("cutlass", a) or blaslt.refusal(product, self.machine)
-        if not builder.refused(
-            f"{step} in blaslt's epilogue", reason or dense.vendor_refusal(product)
-        ):
-            return dense.by_vendor(builder, product)
-        reason = not_ours or hopper.refusal(product, self.machine)
-        if not builder.refused(f"{step} in hopper's epilogue", reason):
-            return hopper.lower(builder, product)
-        self._split(product)
-
-    def _against_dense(self, like: str, x: Value) -> str | None:
-        """Against a dense path that takes the GPUs and types of that back end."""
-        if self.forced == "torch" or (like == "hopper" and self.forced not in (None, like)):
-            return f"the back end is {self.forced}"
-        return rules.unfitness(like, self.machine, x.dtype)
-
 
 def _stack(x: Any, dims: int = 3) -> Any:
     """A dense weight or bias as a stack of one."""
     return x if len(x.shape) == dims else x.unsqueeze(0)
-
-
-def _step_name(product: Product) -> str:
-    step = product.epilogue
-    if isinstance(step, Differentiate) and step.grad_bias is not None:
-        return "column sums"
-    return type(step).__name__.lower()

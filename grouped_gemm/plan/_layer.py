@@ -122,7 +122,9 @@ def backward(
     grads = Layer(x=None, weights=grad_weights, **parameters)
 
     addend = adapter = None
-    if needs.down_bias:
+    is_bare = sizes is None and weights is None
+    with_down = grads.down_bias if is_bare and grads.down else None
+    if needs.down_bias and not with_down:
         steps.column_sums(steps.gathered(grad, routing), weights, sizes, grads.down_bias)
     if needs.weights and layer.down_bias is not None:
         column = layer.down_bias.unsqueeze(len(layer.down_bias.shape))
@@ -156,7 +158,7 @@ def backward(
     if needs.down and defers["down"]:
         grads = grads._replace(down=scaled)
     elif needs.down:
-        steps.outer(grad, scaled, sizes, grads.down, routing)
+        steps.outer(grad, scaled, sizes, grads.down, routing, column_sums=with_down)
     if needs.down_a:
         steps.outer(scaled, grad_thin, sizes, grads.down_a.mT, None)
     if needs.down_b:

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from grouped_gemm.plan._spec import Spec
-from grouped_gemm.steps import Builder, Count, Launch, Run, Value
+from grouped_gemm.steps import ROWS, Builder, Count, Launch, Run, Value
 
 
 class Stage(NamedTuple):
@@ -32,6 +34,7 @@ class Plan(NamedTuple):
         spec: Spec, builder: Builder, outputs: Sequence[Value | None], warnings: list[str]
     ) -> "Plan":
         results = [x and x.buffer for x in outputs]
+        _lend_outputs(builder, [x for x in results if x is not None])
         stages = list(_stages(builder, [x for x in results if x is not None]))
         rows, buffers = builder.row_range, builder.buffers
         return Plan(spec, rows, buffers, stages, results, builder.notes, warnings)
@@ -63,6 +66,47 @@ def _runs(instructions: list[Launch | Run]) -> list[list]:
         else:
             runs.append([step])
     return runs
+
+
+def _lend_outputs(builder: Builder, outputs: list[int]) -> None:
+    """A result that no launch has written yet holds the largest temporary that is done by then.
+
+    That keeps the activation out of the layer's peak: it lies in up's gradient.
+    """
+    steps = builder.instructions
+    spans: dict[int, list[int]] = {}
+    for index, step in enumerate(steps):
+        for x in step.values():
+            spans.setdefault(x.buffer, []).append(index)
+    made = sorted(
+        (x for x in builder.buffers.values() if x.buffer in spans), key=_size, reverse=True
+    )
+    guests = [x for x in made if x.buffer not in outputs and x.shape[0] is ROWS]
+    for host in (x for x in made if x.buffer in outputs and _is_fixed(x)):
+        written = spans[host.buffer][0]
+        for guest in guests:
+            first, last = spans[guest.buffer][0], spans[guest.buffer][-1]
+            if last >= written or not all(
+                isinstance(x, Launch) for x in steps[first : written + 1]
+            ):
+                continue
+            if builder.rows_pass(partial(operator.ge, _size(host) // max(_size(guest), 1))):
+                for step in steps[first : last + 1]:
+                    assert isinstance(step, Launch)
+                    for name, x in step.arguments.items():
+                        if isinstance(x, Value) and x.buffer == guest.buffer:
+                            step.arguments[name] = x._replace(buffer=host.buffer)
+                guests.remove(guest)
+                break
+
+
+def _is_fixed(x: Value) -> bool:
+    return not any(isinstance(n, Count) for n in x.shape)
+
+
+def _size(x: Value) -> int:
+    """In bytes: for each row or token, unless it is fixed."""
+    return math.prod(n for n in x.shape if not isinstance(n, Count)) * x.dtype.itemsize
 
 
 def _stages(builder: Builder, outputs: list[int]) -> Iterator[Stage]:
@@ -102,6 +146,4 @@ def _regions(builder: Builder, launches: list[Launch], buffers: set[int]) -> dic
 def _bytes(builder: Builder, buffer: int) -> int:
     """Roughly, since it takes the tokens to be as many as the rows."""
     x = builder.buffers[buffer]
-    return (
-        math.prod(builder.rows if isinstance(n, Count) else n for n in x.shape) * x.dtype.itemsize
-    )
+    return _size(x) * (1 if _is_fixed(x) else builder.rows)

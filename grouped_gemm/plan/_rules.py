@@ -1,14 +1,18 @@
 """The chooser's preferences and thresholds, from measurements on an H100."""
 
+import operator
+from functools import partial
+
 import torch
 
-from grouped_gemm.backends import BACKENDS
+from grouped_gemm.backends import BACKENDS, hopper
 from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
+SPLIT_ROWS, SPLIT_DEPTH = 32, 512
 
 
 def forced_backend(argument: object, variable: str | None = None) -> str | None:
@@ -28,6 +32,19 @@ def unfitness(name: str, machine: Machine, dtype: torch.dtype) -> str | None:
     if dtype not in backend.DTYPES:
         return f"it takes {' and '.join(map(str, backend.DTYPES))}, and the inputs are {dtype}"
     return None
+
+
+def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:
+    """Against what takes bf16 and fp16 from sm_80 on."""
+    other = None if dtype.itemsize == 2 else f"they take 16 bits, and the inputs are {dtype}"
+    return machine.nvidia_fault(80) or other
+
+
+def against_fp32_cutlass(product: Product) -> str | None:
+    on_gpu = product.sizes is not None and not product.sizes.on_host
+    if product.a.dtype != torch.float32 or on_gpu:
+        return None
+    return "in fp32 the library is faster, and need not wait for these sizes"
 
 
 def default_backends(machine: Machine, dtype: torch.dtype) -> dict[str, str | None]:
@@ -70,12 +87,31 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
     """Its MMAs are faster, but it never splits K, and only one warpgroup unpacks at a time."""
     if builder.deterministic:
         return None
-    experts, columns = product.experts, -(-product.width // 256)
+    experts, columns = product.experts, -(-product.width // hopper.TILE_FEATURES)
 
     def fills_it(rows: int) -> bool:
         return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
 
     return None if builder.rows_pass(fills_it) else "the warp-level kernel is faster for few rows"
+
+
+def depth_splits(builder: Builder, product: Product) -> int:
+    """For a dense quantised product on hopper: as many as give its 66 clusters a tile each."""
+    if builder.deterministic or builder.rows_pass(lambda rows: not rows > SPLIT_ROWS):
+        return 1
+    columns = -(-product.width // hopper.TILE_FEATURES)
+    for splits in range(min(product.depth // SPLIT_DEPTH, 8), 1, -1):
+        most = 66 // (columns * splits) * 128
+        if builder.rows_pass(partial(operator.ge, most)):
+            return splits
+    return 1
+
+
+def against_vendor_training(builder: Builder, product: Product) -> str | None:
+    """Against the library's epilogues for a GELU's input and derivative, and a bias's gradient."""
+    if builder.rows_pass(lambda rows: rows < 16):
+        return "the library may have none for so few rows"
+    return None
 
 
 def against_few_slots(builder: Builder, up: Quantized | Value, top_k: int) -> str | None:

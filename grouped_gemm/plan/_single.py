@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
-from grouped_gemm.steps import ROWS, TOKENS, Product, Routing
+from grouped_gemm.steps import ROWS, TOKENS, Ending, Product, Routing
 
 
 class ProductInputs(NamedTuple):
@@ -47,6 +47,13 @@ def _product(steps: Chooser, values: Sequence[Any], options: Options) -> list[An
     if out:
         steps.builder.copy(result, out, options.accumulate)
     return [None if out else result, pre]
+
+
+def _ended(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+    a, whole_bias, residual, bias, *parts = values
+    multiplies, relu = options.ending or ()
+    ending = Ending(whole_bias, residual, multiplies, relu)
+    return [steps.ended(a, weight(parts, options.packing).mT, bias, options.activation, ending)]
 
 
 def _sort(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
@@ -100,6 +107,12 @@ OUTER = Schedule(
     lambda inputs, _: _SORTED if inputs[3] is None else _ROUTED,
     _outer,
     has_out=True,
+)
+ENDED = Schedule(
+    "ended_product",
+    ("a", "whole_bias", "residual", "bias", "b", "b_scales", "b_zeros", "b_order"),
+    lambda *_: (*[TOKENS] * 3, *[FIXED] * 5),
+    _ended,
 )
 CAST = Schedule("cast", ("x", "weight"), lambda *_: (TOKENS, FIXED), _cast)
 SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     precision: str | None = None  # of the products by a weight
     recompute: bool = False  # the pre-activation, in place of keeping it
     defers: tuple[bool, ...] | None = None  # whether up's and down's gradients are left to OUTER
+    ending: tuple[bool, ...] | None = None  # the last two fields of an Ending
     steady: bool = False  # a dense product's row has the same bits in any batch, if ours can run it
     rule: tuple[int, ...] | None = None  # the router's Rule
     scale: float = 1.0  # of the router's weights

@@ -19,10 +19,16 @@ class Build(NamedTuple):
     launchers: frozenset[str]
 
     def covers(self, gpu: int, ptx: bool) -> bool:
-        """Machine code runs on later GPUs of its major version, and PTX on all later ones."""
+        """Machine code runs on later GPUs of its major version, and PTX on all later ones.
+
+        What is built for sm_75 lacks the kernels that later GPUs use.
+        """
+        oldest = min(gpu, 80)
         for name in self.architectures:
             built = int(name.removesuffix("+PTX").replace(".", ""))
-            if 80 <= built <= gpu and (built // 10 == gpu // 10 or (ptx and name.endswith("+PTX"))):
+            if oldest <= built <= gpu and (
+                built // 10 == gpu // 10 or (ptx and name.endswith("+PTX"))
+            ):
                 return True
         return False
 

@@ -3,7 +3,7 @@
 from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
 from grouped_gemm.steps._builder import Builder, Launch, Run
 from grouped_gemm.steps._router import SCORES, Routed, Rule
-from grouped_gemm.steps._steps import Activate, Differentiate, Product, Quantized, Routing
+from grouped_gemm.steps._steps import Activate, Differentiate, Ending, Product, Quantized, Routing
 from grouped_gemm.steps._value import ROWS, TOKENS, Count, Value, dense_strides
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Builder",
     "Count",
     "Differentiate",
+    "Ending",
     "Launch",
     "Product",
     "Quantized",

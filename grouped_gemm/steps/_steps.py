@@ -57,6 +57,15 @@ class Differentiate(NamedTuple):
     grad_bias: Value | None = None  # each group's column sums of `out`
 
 
+class Ending(NamedTuple):
+    """What `linear` does around its activation. The matrices are contiguous."""
+
+    whole_bias: Value | None  # of the product's shape, added before the activation
+    residual: Value | None  # of the result's shape
+    multiplies: bool  # by the residual, in place of adding it
+    relu: bool  # after all else
+
+
 class Product(NamedTuple):
     """One grouped product, with checked shapes and types, and any strides.
 
@@ -76,8 +85,18 @@ class Product(NamedTuple):
     gather: Routing | None = None  # with it, `a` holds the tokens
     epilogue: Activate | Differentiate | None = None
     adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
+    ending: Ending | None = None
+    column_sums: Value | None = None  # [K], which receives a's, if trans_a and the product is dense
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
     row_scales: Value | None = None  # [M], once they are
+
+    @property
+    def step_name(self) -> str:
+        """Of the last step that it fuses."""
+        step = self.epilogue
+        if self.column_sums or (isinstance(step, Differentiate) and step.grad_bias is not None):
+            return "column sums"
+        return type(step).__name__.lower()
 
     @property
     def experts(self) -> int:

@@ -209,6 +209,24 @@ def test_fp8_takes_the_librarys_epilogues_with_wider_companions(out_dtype):
 
 
 @gpu
+@has_fp8
+@pytest.mark.parametrize("amax", [False, True])
+def test_an_fp8_aux_has_a_scale_and_a_peak(amax):
+    a, b, bias = narrow(70, 64, dtype=E4M3), narrow(64, 128, dtype=E4M3), randn(128)
+    options = {"epilogue": "GELU_AUX_BIAS", "bias": bias, "out_dtype": E4M3, "aux_dtype": E4M3}
+    for size in (0.2, 0.02):  # so that a peak left from before would show
+        out, aux = matmul(
+            a, b, scale_a=scalar(size), scale_aux=scalar(4.0), aux_amax=amax, **options
+        )
+        pre = size * a.double() @ b.double() + bias
+        assert_close(out, F.gelu(pre, approximate="tanh"), 0.07)
+        assert aux["gelu_aux"].dtype == E4M3
+        assert_close(aux.pop("gelu_aux"), 4 * pre, 0.07)
+        peak = {"gelu_aux_amax": pre.abs().max().float()} if amax else {}
+        torch.testing.assert_close(aux, peak, rtol=0.01, atol=0)
+
+
+@gpu
 def test_int8_sums_are_exact():
     a, b = (
         torch.randint(-128, 128, shape, device="cuda").char() for shape in [(33, 4099), (4099, 7)]
@@ -329,6 +347,8 @@ def test_each_kind_of_call_compiles_as_one_graph(options):
         ({"epilogue": "DRELU", "relu_aux": meta(5, 16)}, "relu_aux is torch.bfloat16"),
         ({"epilogue": "DRELU", "relu_aux": meta(5, 1, dtype=torch.uint8)}, "mask bytes=16"),
         ({"aux_dtype": FP32}, "aux_dtype is given; expected none, since no gelu_aux is returned"),
+        ({"epilogue": "GELU_AUX", "aux_dtype": E4M3}, "expected FP8 only with FP8 operands"),
+        ({"epilogue": "GELU_AUX", "aux_amax": True}, "no gelu_aux is returned in FP8"),
         ({"a": meta(8)}, "a has shape [8]; expected [M, K]"),
         ({"b": meta(7, 6)}, "b has shape [7, 6]; expected [K=8, N]"),
         ({"a": meta(2, 5, 8), "b": meta(3, 8, 6)}, "expected a batch that broadcasts"),

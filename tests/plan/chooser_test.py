@@ -41,7 +41,8 @@ def layer_plans(machine, tokens=4096, inner=512, dtype=BF16, format=None, trains
 @pytest.mark.parametrize(
     ("sm", "bf16", "fp16"),
     [
-        (75, "torch", "blaslt"),
+        (70, "torch", "blaslt"),
+        (75, "torch", "cutlass"),
         (80, "cutlass", "cutlass"),
         (86, "cutlass", "cutlass"),
         (89, "cutlass", "cutlass"),
@@ -53,7 +54,8 @@ def layer_plans(machine, tokens=4096, inner=512, dtype=BF16, format=None, trains
 )
 def test_the_default_on_each_gpu(sm, bf16, fp16):
     found = [chosen(gpu(sm), dtype) for dtype in (BF16, FP16, FP32, FP64)]
-    assert found == [bf16, fp16, "blaslt", "blaslt"]
+    assert found == [bf16, fp16, "cutlass" if sm >= 75 else "blaslt", "blaslt"]
+    assert chosen(gpu(sm), FP32, host_sizes=True) == "blaslt"
 
 
 @pytest.mark.parametrize("option", [{"bias": meta(8, 16)}, {"out_dtype": FP32}, {"experts": 1024}])
@@ -92,7 +94,7 @@ def test_amd_step_kernels_run_only_if_built_for_it_and_asked_for(built, backend)
 
 @pytest.mark.parametrize(
     ("built", "dtype", "cause"),
-    [("8.0+PTX", BF16, "TORCH_CUDA_ARCH_LIST=9.0"), ("9.0", FP32, "inputs are torch.float32")],
+    [("8.0+PTX", BF16, "TORCH_CUDA_ARCH_LIST=9.0"), ("9.0", FP64, "inputs are torch.float64")],
 )
 def test_a_slower_path_warns_with_the_cause(built, dtype, cause):
     assert [cause in text for text in product_plan(gpu(90, built), dtype).warnings] == [True]
@@ -133,13 +135,20 @@ def test_every_gpu_keeps_only_the_pre_activation_and_the_routing(sm, format, dty
     forward, _ = layer_plans(gpu(sm), dtype=dtype, format=format)
     kept = [str(forward.buffers[i]).partition("[")[2] for i in forward.outputs[1:] if i]
     assert kept == ["M, 1024]", "M]", "M]", "T, 2]", "8]"]
-    assert ("torch.activate" in names(forward)) == (sm < 80 or dtype == FP32)
+    assert ("torch.activate" in names(forward)) == (sm < 75 or dtype == FP32)
 
 
 def test_temporaries_that_are_not_in_use_at_once_share_memory():
-    (stage,) = layer_plans(gpu(90), inner=2048)[1].stages
+    (stage,) = layer_plans(gpu(90), 20_000, inner=2048)[1].stages
     sorted_rows = [region for x, region in stage.temporaries.items() if x.shape[1] == 256]
     assert sorted_rows == [sorted_rows[0]] * 3
+
+
+@pytest.mark.parametrize(("tokens", "lent"), [(2048, True), (2049, False)])
+def test_the_activation_lies_in_ups_gradient_if_it_fits(tokens, lent):
+    backward = layer_plans(gpu(90), tokens, inner=2048)[1]
+    (scaled,) = (x.arguments["scaled"] for x in backward.instructions() if "scaled" in x.arguments)
+    assert (scaled.buffer == backward.outputs[1]) == lent
 
 
 def test_few_rows_take_the_warp_level_kernel():
@@ -165,7 +174,50 @@ def test_a_large_dense_mlp_is_one_call_for_each_pass():
     call = partial(mlp, *tensors, up_bias=biases[0], down_bias=biases[1], activation="gelu_tanh")
     forward, backward = map(names, plans(gpu(90), call))
     assert forward == ["hopper.activate", "blaslt.matmul"]
-    assert backward == ["hopper.column_sums", "hopper.differentiate_dense", *["blaslt.matmul"] * 3]
+    assert backward == ["hopper.differentiate_dense", "hopper.column_sums", *["blaslt.matmul"] * 3]
+
+
+@pytest.mark.parametrize("sm", [80, 89, 100, 120])
+def test_off_hopper_a_dense_mlp_trains_by_the_librarys_epilogues(sm):
+    new = partial(meta, trains=True)
+    tensors, biases = (new(4096, 768), new(3072, 768), new(768, 3072)), (new(3072), new(768))
+    call = partial(mlp, *tensors, up_bias=biases[0], down_bias=biases[1], activation="gelu_tanh")
+    steps = [step for each in plans(gpu(sm), call) for step in each.instructions()]
+    fused = [
+        step.arguments["epilogue"]
+        for step in steps
+        if step.name != "torch.multiply" and step.name != "torch.outer"
+    ]
+    assert fused == ["GELU_AUX_BIAS", "DGELU_BGRAD", "BGRADA"]
+
+
+def test_a_t4_keeps_the_sizes_on_the_gpu():
+    forward, backward = layer_plans(gpu(75), dtype=FP16)
+    assert names(forward) == [
+        "sort",
+        "gather",
+        "cutlass.product",
+        "activate",
+        "cutlass.product",
+        "combine",
+    ]
+    assert not any(name.startswith("torch.") for name in names(backward))
+    assert "TORCH_CUDA_ARCH_LIST=7.5" in product_plan(gpu(75, "8.0+PTX"), FP16).warnings[0]
+    assert "bfloat16 from sm_80 on" in product_plan(gpu(75), BF16).warnings[0]
+    with pytest.raises(RuntimeError, match=r"TORCH_CUDA_ARCH_LIST=8\.6"):
+        product_plan(gpu(86, "7.5+PTX"))
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_quantised_linear_with_every_option_is_one_launch(sm, rows):
+    torch.use_deterministic_algorithms(False)
+    options = {"residual": meta(rows, 2048), "multiply_residual": True, "final_relu": True}
+    weight = quantize(meta(4096, 4096), "int4")
+    call = partial(
+        linear, meta(rows, 4096), weight, meta(rows, 4096), activation="swiglu", **options
+    )
+    assert list(map(names, plans(gpu(sm), call))) == [["cutlass.quantized"]]
 
 
 def test_a_dense_product_needs_no_kernels():
@@ -265,7 +317,7 @@ def test_a_gradient_buffer_is_added_to_by_its_product(sm, dtype):
         *before, product = each.instructions()
         assert product.arguments["accumulate"]
         assert product.arguments["out"].buffer == len(each.spec.operands) - 1
-        assert [step.name for step in before] == ["gather"] * (dtype == FP32)
+        assert [step.name for step in before] == ["gather"] * (dtype == FP32 and sm != 90)
         if runtime.machine(torch.device("cpu")).has("hopper.product"):
             assert Runner(each).rows == each.rows
 

@@ -8,9 +8,6 @@
 
 namespace grouped_gemm::fp8 {
 
-#ifndef BW
-#define BW 160
-#endif
 // Element is the type of the bias and of an epilogue's tensors. With Blocks, the weights have a
 // scale for each stage, and without it one for all of the depth.
 template <class Element, class Output, bool Blocks, Operand gathered = Operand::kNone>
@@ -19,8 +16,7 @@ struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered> {
   static constexpr bool kBlocks = Blocks;
   static constexpr int kStageDepth = kLineBytes;
   static_assert(kStageDepth == kBlock);
-  // A gathering warpgroup leaves fewer registers, and the scales of blocks fewer stages.
-  static constexpr int kMaxWidth = gathered != Operand::kNone ? 160 : Blocks ? BW : kWidestTile;
+  static constexpr int kMaxWidth = gathered == Operand::kNone ? kWidestTile : 160;  // or it spills
   GG_HOST_DEVICE static int max_width() { return kMaxWidth; }
 
   static constexpr int kFeatureBytes = Config::kSlabs * kSlabBytes + Blocks * 1024;

@@ -6,9 +6,6 @@
 
 namespace grouped_gemm::fp8 {
 
-#ifndef UN
-#define UN 4
-#endif
 template <class Config, class Loader, class Gatherer>
 struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Base = Mainloop<Config, Loader, Gatherer>;
@@ -113,8 +110,8 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
         pipeline.release(held);
       }
     };
-    turns_of(cute::Int<UN>{});
-    if (UN > 1) turns_of(cute::Int<1>{});
+    turns_of(cute::Int<4>{});
+    turns_of(cute::Int<1>{});
 #pragma unroll
     for (int i = 0; i < 2 * Acc::kSlabs; ++i) units[i / 2][i % 2] = running[i / 2][i % 2].unit();
   }

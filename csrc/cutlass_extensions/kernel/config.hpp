@@ -51,6 +51,8 @@ struct KernelConfig {
   static constexpr Format kFormat = format;
   static constexpr int kWeightBits = layout_of(format).bits;
   static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
+  // See PackedFeatures::split.
+  static constexpr bool kSplits = kWeightBits < 16 && sizeof(Output) == 4;
   // Unpacked weights need registers too: at 160, ptxas serialises the MMAs.
   static constexpr int kMaxWidth = kWeightBits == 16 ? kWidestTile : 128;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.

@@ -28,7 +28,18 @@ struct PackedFeatures {
     CUtensorMap values, scales, zeros;
     SlabMap slabs;
     QuantizedWeights weights;
+    int split_features, split_depth;  // of each split
   };
+
+  // A product of few tiles splits the depth, as if each split had features of its own. This moves
+  // the tile to the features that it stands for, and returns its first depth.
+  __device__ static int split(const Params& params, Tile& tile) {
+    if constexpr (!Config::kSplits) return 0;
+    // Only whole tiles split. Without a split, a cluster's second block may lie past the features.
+    const int index = (tile.feature & -Config::tile_features()) / params.split_features;
+    tile.feature -= index * params.split_features;
+    return index * params.split_depth;
+  }
 
   __device__ static int slab_bytes(const Params& params) {
     return sizeof(Slab) - (params.weights.zeros ? 0 : sizeof(Slab::zeros));

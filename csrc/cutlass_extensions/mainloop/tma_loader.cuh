@@ -35,8 +35,9 @@ struct TmaLoader {
 
   // Fills the pipeline's current stage with the tile's operands from depth `k`, less a gathered
   // one. One thread calls it.
-  __device__ static void load(const Params& params, const Pipeline<Config>& pipeline,
-                              const Part& tile, int k) {
+  __device__ static void load(const Params& params, const Pipeline<Config>& pipeline, Part tile,
+                              int k) {
+    if constexpr (Config::kSplits) k += Features::split(params.features, tile);
     const int bytes = kLoadsFeatures * tile.slabs * Features::slab_bytes(params.features) +
                       kLoadsColumns * tile.width * kLineBytes;
     pipeline.acquire();

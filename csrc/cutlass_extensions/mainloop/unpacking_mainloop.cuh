@@ -74,10 +74,12 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
     acc.fence();
     if (held >= 0) pipeline.release(held);
     if (Unpack::kHeadBytes == 0 || steps == 0) return;
+    Tile own = tile;
+    PackedFeatures<Config>::split(layout, own);
 #pragma unroll
     for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
       const int64_t strip =
-          layout.weights.strip(tile.group, layout.slabs.feature(tile, i / 2) / kStrip + warp);
+          layout.weights.strip(tile.group, layout.slabs.feature(own, i / 2) / kStrip + warp);
       const float factor = Unpack::factor(layout.weights, strip, i % 2);
 #pragma unroll
       for (int j = i % 2 * 2; j < Acc::kValues; j += 4) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/epilogue/ending.hpp"
 #include "cutlass_extensions/quantized/warp_mainloop.cuh"
 
 namespace grouped_gemm {
@@ -19,6 +20,7 @@ struct WarpEpilogue {
     const float* row_weights;  // scale an activation's result, unless null
     void* out;
     bool out_is_float;  // never with an activation
+    Ending ending;
   };
 
   // A gate's halves meet in one warp, as its two strips.
@@ -73,14 +75,18 @@ struct WarpEpilogue {
         for (int split = 1; split < WarpPlan::kWarps; ++split) {
           if (split < plan.splits()) sum += sums[(split * tile.width + column) * kLine];
         }
-        finish(int64_t{tile.start + tile.column + column}, sum + bias);
+        const int64_t row = tile.start + tile.column + column;
+        finish(row, sum + bias + read(params.ending.bias, inside, row * n + feature));
       }
     };
-    auto* out = static_cast<Element*>(params.out);
+    auto write = [&](int64_t index, float y) {
+      y = params.ending.apply(y, read(params.ending.residual, true, index));
+      static_cast<Element*>(params.out)[index] = Element(y);
+    };
     if (!params.activates) {
       return each_row([&](int64_t row, float sum) {
         if (inside && params.out_is_float) static_cast<float*>(params.out)[row * n + feature] = sum;
-        if (inside && !params.out_is_float) out[row * n + feature] = Element(sum);
+        if (inside && !params.out_is_float) write(row * n + feature, sum);
       });
     }
     params.activation.specialise([&](const Activation& activation) {
@@ -94,13 +100,17 @@ struct WarpEpilogue {
         float x[1] = {pre}, up[1] = {__shfl_xor_sync(~0u, x[0], apart)}, y[1], unused[2][1];
         activation.apply(x, up, y, unused[0], unused[1]);
         if (params.row_weights) y[0] *= params.row_weights[row];
-        if (inside && !(lane & apart)) out[row * width + column] = Element(y[0]);
+        if (inside && !(lane & apart)) write(row * width + column, y[0]);
       });
     });
   }
 
  private:
   static constexpr int kLine = WarpPlan::kWarpFeatures + 4;  // padded against bank conflicts
+
+  __device__ static float read(const void* matrix, bool inside, int64_t index) {
+    return matrix && inside ? static_cast<float>(static_cast<const Element*>(matrix)[index]) : 0;
+  }
 
   __device__ static float* lines(char* shared, const Tile& tile, int warp) {
     return reinterpret_cast<float*>(shared) + warp * tile.width * kLine;

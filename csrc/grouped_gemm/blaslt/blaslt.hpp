@@ -20,6 +20,7 @@ struct Finish {
   int epilogue;  // one of epilogues()
   double alpha, beta;
   Stack scale_a, scale_b, scale_out;
+  Stack scale_aux, aux_amax;  // of an FP8 auxiliary output; the second receives its peak, unscaled
 };
 
 // A batch of products of a [M, K] and b [K, N], none of them empty. a and b are contiguous along

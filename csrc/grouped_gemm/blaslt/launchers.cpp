@@ -18,7 +18,8 @@ void loop(const Step& step) {
 
 void dense(const Step& step) {
   const Problem p = problem_of(step);
-  matmul(step, {p.a, p.b, {}, p.out, p.bias, {}, {epilogue_of(step), 1, 0}, p.tf32}, step.scratch);
+  matmul(step, {p.a, p.b, {}, p.out, p.bias, step.tensor("aux"), {epilogue_of(step), 1, 0}, p.tf32},
+         step.scratch);
 }
 
 }  // namespace

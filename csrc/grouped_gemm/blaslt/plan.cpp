@@ -59,9 +59,10 @@ void describe_epilogue(BLAS(LtMatmulDesc_t) operation, const Matmul& matmul) {
   if (batched) {
     set(operation, BLAS_ENUM(LT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE), unit * aux.stride);
   }
-  if (bitmask || aux.dtype == matmul.out.dtype) return;
+  // Beside an FP8 result, the library's default is 16 bits.
+  if (bitmask || (aux.dtype == matmul.out.dtype && size_of(aux.dtype) > 1)) return;
 #ifdef __HIP_PLATFORM_AMD__
-  throw Unsupported("its auxiliary tensor has the output's type");
+  throw Unsupported("its auxiliary tensor has the output's type, and is never FP8");
 #else
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_DATA_TYPE, data_type(aux.dtype));
 #endif
@@ -87,7 +88,8 @@ union Scalar {
 
 Plan::Key Plan::key(const Matmul& m) {
   const Finish& f = m.finish;
-  const int scales = !f.scale_a.data + 2 * !f.scale_b.data + 4 * !f.scale_out.data;
+  const int scales = !f.scale_a.data + 2 * !f.scale_b.data + 4 * !f.scale_out.data +
+                     8 * !f.scale_aux.data + 16 * !f.aux_amax.data;
   const int64_t preferred = std::hash<std::string>{}(m.preferred), workspace = m.workspace_bytes;
   Key key{m.a.rows, m.a.columns, m.b.columns, m.out.count, f.epilogue, scales,
           m.tf32,   m.algorithm, preferred,   m.sms,       workspace};
@@ -144,6 +146,10 @@ void Plan::point_at(const Matmul& matmul) {
   point(BLAS_ENUM(LT_MATMUL_DESC_A_SCALE_POINTER), matmul.finish.scale_b);
   point(BLAS_ENUM(LT_MATMUL_DESC_B_SCALE_POINTER), matmul.finish.scale_a);
   point(BLAS_ENUM(LT_MATMUL_DESC_D_SCALE_POINTER), matmul.finish.scale_out);
+#ifndef __HIP_PLATFORM_AMD__
+  point(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_SCALE_POINTER, matmul.finish.scale_aux);
+  point(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_AMAX_POINTER, matmul.finish.aux_amax);
+#endif
 }
 
 Plan::Plan(BLAS(LtHandle_t) handle, const Matmul& matmul)

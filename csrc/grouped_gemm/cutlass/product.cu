@@ -42,7 +42,7 @@ __global__ void fill_arguments(const Problem problem, const ProblemList list, co
 
 }  // namespace
 
-void gmm(const Problem& problem, const Gather& gather) {
+void gmm(const Problem& problem, const Gather& gather, Launch* launch) {
   Problem sorted = problem;
   if (gather.slots.data) {
     Stack& operand = gather.of_b ? sorted.b : sorted.a;
@@ -59,7 +59,7 @@ void gmm(const Problem& problem, const Gather& gather) {
   fill_arguments<<<divide_up(list.groups, kPlaceThreads), kPlaceThreads, 0,
                    static_cast<cudaStream_t>(problem.stream)>>>(sorted, list, arguments);
   check(cudaGetLastError(), "filling CUTLASS's arguments");
-  (problem.a.dtype == DType::kBFloat16 ? launch_bf16 : launch_fp16)(problem, gather, arguments);
+  launch(problem, gather, arguments);
 }
 
 }  // namespace grouped_gemm::sm80

@@ -1,4 +1,4 @@
-// The `cutlass` back end: CUTLASS's grouped kernel for sm_80, its arguments filled on the device.
+// The `cutlass` back end: CUTLASS's grouped kernel, its arguments filled on the device.
 #pragma once
 
 #include "grouped_gemm/cutlass/plan.hpp"
@@ -13,13 +13,14 @@ struct Arguments {
   int64_t *lda, *ldb, *ldc, *ldd;
 };
 
-// Each element type compiles in a file of its own, in parallel.
-void launch_bf16(const Problem& problem, const Gather& gather, const Arguments& arguments);
-void launch_fp16(const Problem& problem, const Gather& gather, const Arguments& arguments);
+// Each compiles in a file of its own, in parallel. The first three need sm_80, and only the first
+// two gather. The last is for fp16 on sm_75.
+using Launch = void(const Problem& problem, const Gather& gather, const Arguments& arguments);
+Launch launch_bf16, launch_fp16, launch_tf32, launch_fp32, launch_turing;
 
-// Lines start on 16 bytes, K and N are multiples of 8, and b may be transposed unless trans_a. A
+// Lines start on 16 bytes, K and N are whole vectors, and b may be transposed unless trans_a. A
 // bias has out's type and does not come with accumulate. The scratch holds ProblemList::bytes().
 // A gather needs an output of the inputs' type.
-void gmm(const Problem& problem, const Gather& gather);
+void gmm(const Problem& problem, const Gather& gather, Launch* launch);
 
 }  // namespace grouped_gemm::sm80

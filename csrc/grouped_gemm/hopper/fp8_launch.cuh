@@ -48,7 +48,7 @@ void Fp8<dtype>::activate(const Problem& problem, const Fp8Operands& operands,
                           const Activation& activation, const Stack& pre,
                           const Stack& row_weights) {
   using Element = ElementOf<dtype>;
-  const Activated<Element> a(activation, operands.weights.features, pre, problem.out, row_weights);
+  const Activated a(activation, operands.weights.features, pre, problem.out, row_weights);
   auto run = [&](auto config) {
     using Config = decltype(config);
     launch_fp8<Config, RowStore<Config, Activate<Element>>>(problem, operands, a.params,

@@ -35,7 +35,6 @@ inline Rows rows_of(const Stack& matrix, int64_t width) {
 }
 
 // Activate's parameters for a product of n features, and how many its tiles must cover.
-template <class Element>
 struct Activated {
   Activated(const Activation& activation, int n, const Stack& pre, const Stack& out,
             const Stack& row_weights) {
@@ -48,7 +47,7 @@ struct Activated {
               static_cast<const float*>(row_weights.data)};
   }
 
-  typename Activate<Element>::Params params;
+  ActivateParams params;
   int features;
 };
 
@@ -73,7 +72,7 @@ void Products<dtype>::activate(const Problem& problem, const Gather& gather,
                                const Activation& activation, const Stack& pre,
                                const Stack& row_weights) {
   using Element = ElementOf<dtype>;
-  const Activated<Element> a(activation, problem.b.columns, pre, problem.out, row_weights);
+  const Activated a(activation, problem.b.columns, pre, problem.out, row_weights);
   launch_visitor<Element, Activate<Element>>(problem, gather, a.params, a.params.slabs, a.features);
 }
 

@@ -17,7 +17,7 @@ inline Extents extents_of(const Problem& problem, int rows, int features) {
 // Each element type compiles in a file of its own, in parallel.
 template <DType dtype>
 struct Products {
-  // A gather needs trans_a, and an output of the inputs' type.
+  // A gather needs trans_a.
   static void gmm(const Problem& problem, const Gather& gather);
 
   // out [M, I] = row_weights * activation(pre), with pre = a @ b + bias. Null tensors are left out.
@@ -38,8 +38,10 @@ struct Products {
 
 template <DType dtype>
 struct Quantized {
-  // With an activation, out is as for `activate`. A gather needs one.
-  static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product);
+  // With an activation, out is as for `activate`. A gather needs one, and no ending.
+  // An fp32 out may hold the sums of several splits of the depth side by side, each in whole tiles.
+  static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product,
+                  int splits);
 };
 
 // The operands of a product on the FP8 MMAs. The problem's a is what cast_rows gave, and its b

@@ -27,11 +27,12 @@ typename GatherLoader<Config>::Params gather_params(const Problem& problem, cons
           static_cast<unsigned>(gather.top_k)};
 }
 
-// `features` counts them as tiles do, which for paired slabs is not quite as b does.
+// `features` counts them as tiles do, which for paired slabs is not quite as b does. A `depth`
+// replaces a's.
 template <class Config, class Features, template <class...> class Loop, class Store>
 void launch_with(const Problem& problem, const Gather& gather,
                  const typename Features::Params& weights, const typename Store::Params& store,
-                 const SlabMap& slabs, int features) {
+                 const SlabMap& slabs, int features, int depth = 0) {
   using Loader = TmaLoader<Config, Features>;
   constexpr bool kHalves = std::is_same_v<Features, PlainFeatures<Config>> &&
                            std::is_same_v<Store, StagedStore<Config>> && Config::kGatherWarps == 0;
@@ -39,7 +40,8 @@ void launch_with(const Problem& problem, const Gather& gather,
                    Epilogue<Config, Store>>;
   const int groups = problem.groups();
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
-  const Tiling<Config> tiling{extents_of(problem, rows, features)};
+  Tiling<Config> tiling{extents_of(problem, rows, features)};
+  if (depth) tiling.shared = depth;
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,
                   problem.bias.column_stride,
@@ -88,7 +90,11 @@ void launch_plain(const Problem& problem, const Gather& gather) {
 
 template <class Element, class Output>
 void launch_product(const Problem& problem, const Gather& gather) {
-  if (problem.trans_a) {
+  if (gather.slots.data && gather.of_b) {
+    launch_plain<Element, Output, Product::kWeightGradient, Operand::kFeatures>(problem, gather);
+  } else if (gather.slots.data) {
+    launch_plain<Element, Output, Product::kWeightGradient, Operand::kColumns>(problem, gather);
+  } else if (problem.trans_a) {
     launch_plain<Element, Output, Product::kWeightGradient>(problem, gather);
   } else if (problem.b.column_stride == 1) {
     launch_plain<Element, Output, Product::kWeightsKN>(problem, gather);
@@ -100,11 +106,7 @@ void launch_product(const Problem& problem, const Gather& gather) {
 template <DType dtype>
 void Products<dtype>::gmm(const Problem& problem, const Gather& gather) {
   using Element = ElementOf<dtype>;
-  if (gather.slots.data && gather.of_b) {
-    launch_plain<Element, Element, Product::kWeightGradient, Operand::kFeatures>(problem, gather);
-  } else if (gather.slots.data) {
-    launch_plain<Element, Element, Product::kWeightGradient, Operand::kColumns>(problem, gather);
-  } else if (problem.out.dtype == DType::kFloat32) {
+  if (problem.out.dtype == DType::kFloat32) {
     launch_product<Element, float>(problem, gather);
   } else {
     launch_product<Element, Element>(problem, gather);

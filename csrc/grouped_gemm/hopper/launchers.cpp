@@ -1,5 +1,6 @@
 #include "cutlass_extensions/kernel/config.hpp"
 #include "cutlass_extensions/scheduler/tiling.hpp"
+#include "grouped_gemm/hopper/add_splits.hpp"
 #include "grouped_gemm/hopper/column_sums.hpp"
 #include "grouped_gemm/hopper/hopper.hpp"
 #include "grouped_gemm/runtime/arguments.hpp"
@@ -89,8 +90,14 @@ void differentiate_dense(const Step& step) {
 
 void quantized(const Step& step) {
   const Problem problem = problem_of(step);
-  with_type<Quantized>(problem.a.dtype,
-                       [&](auto on) { on.gmm(problem, gather_of(step), quantized_of(step)); });
+  with_type<Quantized>(problem.a.dtype, [&](auto on) {
+    on.gmm(problem, gather_of(step), quantized_of(step), std::max<int>(step.number("splits"), 1));
+  });
+}
+
+void sum_splits(const Step& step) {
+  add_splits(step, step.tensor("a"), step.number("splits"), step.tensor("bias"),
+             step.tensor("out"));
 }
 
 // Without a bias, an fp32 result is the same from either type's kernel.
@@ -127,6 +134,7 @@ grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
           {"hopper.differentiate", {differentiate<Products, gather_of>, bytes_with<parts_by_row>}},
           {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
           {"hopper.quantized", {quantized, counter_bytes}},
+          {"hopper.add_splits", {sum_splits}},
           {"hopper.fp8_product", {fp8_product, counter_bytes}},
           {"hopper.fp8_activate", {activate<Fp8, fp8_of>, counter_bytes}},
           {"hopper.fp8_differentiate", {differentiate<Fp8, fp8_of>, bytes_with<parts_by_row>}},

@@ -22,9 +22,11 @@ inline CUtensorMap strips_map(const QuantizedWeights& weights, const void* data,
 
 template <class Config, class Store>
 void launch_packed(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
-                   const typename Store::Params& store, const SlabMap& slabs, int features) {
+                   const typename Store::Params& store, const SlabMap& slabs, int features,
+                   int splits = 1) {
   using Features = PackedFeatures<Config>;
-  constexpr int kWords = kPieceBytes / 4;
+  constexpr int kWords = kPieceBytes / 4, kUnit = Config::kStageDepth;
+  const int depth = divide_up(divide_up(weights.depth, kUnit), splits) * kUnit;
   const typename Features::Params params{
       strips_map(weights, weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
                  Features::kPieces * kWords),
@@ -32,31 +34,35 @@ void launch_packed(const Problem& problem, const Gather& gather, const Quantized
                  Features::kGroups * Features::Unpack::kGroupBytes / 4),
       strips_map(weights, weights.zeros, DType::kInt8, weights.groups * kStrip,
                  Features::kGroups * kStrip),
-      slabs, weights};
+      slabs,
+      weights,
+      features / splits,
+      depth};
   launch_with<Config, Features, UnpackingMainloop, Store>(problem, gather, params, store, slabs,
-                                                          features);
+                                                          features, depth);
 }
 
 template <class Element, Format format, bool Symmetric = false>
-void launch_quantized(const Problem& problem, const Gather& gather,
-                      const QuantizedProduct& product) {
+void launch_quantized(const Problem& problem, const Gather& gather, const QuantizedProduct& product,
+                      int splits) {
   constexpr Product kProduct = Product::kWeightsNK;
   auto plain = [&](auto config) {
     using Store = StagedStore<decltype(config)>;
     launch_packed<decltype(config), Store>(problem, gather, product.weights,
                                            {ragged_map(problem.out, Store::kBoxRows), false},
-                                           SlabMap::plain(), problem.out.columns);
+                                           SlabMap::plain(), problem.out.columns, splits);
   };
   auto activated = [&](auto config) {
     using Config = decltype(config);
-    const Activated<Element> a(*product.activation, product.weights.features, product.pre,
-                               problem.out, product.row_weights);
-    launch_packed<Config, RowStore<Config, Activate<Element>>>(
+    Activated a(product.activation.value_or(Activation{}), product.weights.features, product.pre,
+                problem.out, product.row_weights);
+    a.params.ending = product.ending, a.params.skips_activation = !product.activation;
+    launch_packed<Config, RowStore<Config, Activate<Element, Config::kGatherWarps == 0>>>(
         problem, gather, product.weights, a.params, a.params.slabs, a.features);
   };
   if (product.activation && gather.slots.data) {
     activated(KernelConfig<Element, Element, kProduct, Operand::kColumns, format, Symmetric>{});
-  } else if (product.activation) {
+  } else if (product.activation || product.ending.any()) {
     activated(KernelConfig<Element, Element, kProduct, Operand::kNone, format, Symmetric>{});
   } else if (problem.out.dtype == DType::kFloat32) {
     plain(KernelConfig<Element, float, kProduct, Operand::kNone, format, Symmetric>{});
@@ -67,13 +73,13 @@ void launch_quantized(const Problem& problem, const Gather& gather,
 
 template <DType dtype>
 void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
-                           const QuantizedProduct& product) {
+                           const QuantizedProduct& product, int splits) {
   using Element = ElementOf<dtype>;
   with_format(product.weights.format, [&](auto format) {
     constexpr bool kGains = format() == Format::kInt8 && IntegerUnpacker<Element, 8>::kSplit;
     const auto run = product.weights.zeros ? launch_quantized<Element, format()>
                                            : launch_quantized<Element, format(), kGains>;
-    run(problem, gather, product);
+    run(problem, gather, product, splits);
   });
 }
 

@@ -43,7 +43,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
        problem.bias.column_stride, product.activation.has_value(),
        product.activation.value_or(Activation{}), static_cast<Element*>(product.pre.data),
        static_cast<const float*>(product.row_weights.data), problem.out.data,
-       problem.out.dtype == DType::kFloat32}};
+       problem.out.dtype == DType::kFloat32, product.ending}};
   const auto function =
       with_format(weights.format, [&](auto format) { return kernel_for<Element, format()>(plan); });
   const PersistentKernel kernel{reinterpret_cast<const void*>(function),

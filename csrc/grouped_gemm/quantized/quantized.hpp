@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cutlass_extensions/epilogue/activation.hpp"
+#include "cutlass_extensions/epilogue/ending.hpp"
 #include "cutlass_extensions/quantized/weights.hpp"
 #include "grouped_gemm/runtime/problem.hpp"
 
@@ -17,6 +18,7 @@ struct QuantizedProduct {
   std::optional<Activation> activation;
   Stack pre, row_weights;
   bool may_split;  // the depth, for which a row's bits would depend on the number of rows
+  Ending ending;   // needs an output of the inputs' type
 };
 
 namespace sm80 {

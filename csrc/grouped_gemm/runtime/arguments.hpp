@@ -65,7 +65,11 @@ inline QuantizedWeights weights_of(const Step& step) {
 inline QuantizedProduct quantized_of(const Step& step) {
   return {weights_of(step),
           step.has("function") ? std::optional(activation_of(step)) : std::nullopt,
-          step.tensor("pre"), step.tensor("row_weights"), step.number("may_split") != 0};
+          step.tensor("pre"),
+          step.tensor("row_weights"),
+          step.number("may_split") != 0,
+          {step.tensor("whole_bias").data, step.tensor("residual").data,
+           step.number("multiplies") != 0, step.number("relu") != 0}};
 }
 
 // Calls f with that one of a template's two 16-bit instances.
