@@ -77,7 +77,8 @@ def _torchs_loop(a: Tensor, b: Tensor, sizes: Tensor) -> Tensor:
     if b.dim() == 2:
         return torch._grouped_mm(a.T, b, ends)
     out = torch._grouped_mm(a, b, ends)
-    out[int(ends[-1]) :].zero_()
+    if (used := ends.tolist()[-1]) < len(a):
+        out[used:].zero_()
     return out
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from grouped_gemm import Activation, blaslt, linear, nn
 from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, admit, verify
-from grouped_gemm.bench.timing import REPEATS, race, repeated
+from grouped_gemm.bench.timing import REPEATS, race, race_graphs, repeated
 from grouped_gemm.bench.workloads import UsageError, Workload
 
 LINEAR_ROWS = (1, 16, 128, 512, 2048, 16384)
@@ -56,8 +56,12 @@ def _dense(workload: Workload, settings: Settings) -> Iterator[Result]:
         enter_ours(name, backend)
     peers = {"torch.compile": lambda: enter("torch.compile", torch.compile(_eager, dynamic=False))}
     absent = admit(peers if settings.peers and settings.device.type == "cuda" else {})
-    seconds = race(steps, settings.method, settings.device)
-    yield Result(workload.name, "step", 12 * tokens * hidden * inner, seconds, absent)
+    flops = 12 * tokens * hidden * inner
+    yield Result(
+        workload.name, "step", flops, race(steps, settings.method, settings.device), absent
+    )
+    seconds = race_graphs(steps, settings.method, settings.device)
+    yield Result(workload.name, "step from a graph", flops, seconds, absent)
 
 
 def _linear(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -103,7 +107,7 @@ def _fp8(workload: Workload, settings: Settings) -> Iterator[Result]:
     )
 
 
-DENSE = Suite("dense", "eager", "TFLOP/s", 1, _dense, MLPS)
+DENSE = Suite("dense", "eager", "TFLOP/s", 2, _dense, MLPS)
 LINEAR = Suite(
     "linear", "torch", "TFLOP/s", len(LINEAR_ROWS) * len(LINEAR_ACTIVATIONS), _linear, _LINEARS
 )

@@ -93,9 +93,9 @@ def _lend_outputs(builder: Builder, outputs: list[int]) -> None:
             if builder.rows_pass(partial(operator.ge, _size(host) // max(_size(guest), 1))):
                 for step in steps[first : last + 1]:
                     assert isinstance(step, Launch)
-                    for name, x in step.arguments.items():
-                        if isinstance(x, Value) and x.buffer == guest.buffer:
-                            step.arguments[name] = x._replace(buffer=host.buffer)
+                    for name, view in step.arguments.items():
+                        if isinstance(view, Value) and view.buffer == guest.buffer:
+                            step.arguments[name] = view._replace(buffer=host.buffer)
                 guests.remove(guest)
                 break
 

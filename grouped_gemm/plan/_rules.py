@@ -12,7 +12,8 @@ from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
-SPLIT_ROWS, SPLIT_DEPTH = 32, 512
+SPLIT_ROWS, SPLIT_DEPTH = 32, 512  # the least rows of a split product, and depth of a split
+STAGE_ROWS = 192  # the least for each expert, to unpack in the stage
 
 
 def forced_backend(argument: object, variable: str | None = None) -> str | None:
@@ -93,6 +94,16 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
         return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
 
     return None if builder.rows_pass(fills_it) else "the warp-level kernel is faster for few rows"
+
+
+def against_staging(builder: Builder, product: Product) -> str | None:
+    """Tiles are then wider, but fewer packed bytes are in flight, and no load gathers."""
+    if product.gather is not None and not against_gathering(builder, product, "hopper"):
+        return "a gathering load saves more"
+    least = max(
+        STAGE_ROWS * product.experts, 192 * 66 * hopper.TILE_FEATURES // max(product.width, 1)
+    )
+    return None if builder.rows_pass(lambda rows: rows > least) else "the rows are too few"
 
 
 def depth_splits(builder: Builder, product: Product) -> int:

@@ -85,3 +85,9 @@ def test_a_tile_knows_its_place_in_its_group(host_code, rows):
 @pytest.mark.parametrize("around", [0, 6, 23])
 def test_bad_sizes_trap(host_code, ragged_depth, sizes, around):
     assert schedule(host_code, ragged_depth, [0] * around + sizes + [0] * around, 10, 8, 8) is None
+
+
+def test_the_longest_weight_gradients_come_first(host_code):
+    sizes = [1] * 30 + [60, 200, 0, 900]
+    tiles = schedule(host_code, True, sizes, sum(sizes), 8, 8)
+    assert [tile.group for tile in tiles] == [33, 31, 30, *range(30), 32]

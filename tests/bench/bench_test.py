@@ -66,7 +66,7 @@ def test_quick_races_only_ours_and_dense(capsys):
         ("generate", ["batch 1", "batch 16"]),
         ("host", ["gmm", "moe", "int4 moe", "moe, both passes"]),
         ("lora", ["step"]),
-        ("dense", ["step"]),
+        ("dense", ["step", "step from a graph"]),
         ("quantized-decode", ["T=1", "T=16", "T=128"]),
         ("quantized-forward", ["forward"]),
         ("fp8-gemm", ["up", "down"]),

@@ -145,8 +145,6 @@ def test_checkpointing_and_copying_keep_results_and_aux(target):
 
 @each_backend
 def test_compiles_as_one_graph_with_aux(target):
-    if target.device == "cpu" and torch.__version__ < "2.8":
-        pytest.xfail("its Inductor miscompiles the router's backward pass; see docs/install.md")
     layer = make_layer(target)
     torch.compiler.reset()
     # Inductor's own kernels take long to build, so it runs once per device.

@@ -165,6 +165,24 @@ def test_edge_any_shape(target, sizes, k, n, format, group_size):
         assert not actual[-2:].any()
 
 
+@targets(("hopper", "cuda", BF16), ("hopper", "cuda", FP16))
+@each_format
+@pytest.mark.parametrize(("group_size", "symmetric"), [(None, True), (32, False), (128, True)])
+@pytest.mark.parametrize(("n", "k", "activation"), [(288, 1096, "swiglu"), (40, 72, None)])
+def test_unpacking_in_the_stage_gives_the_same_bits(
+    target, format, group_size, symmetric, n, k, activation, monkeypatch, steps
+):
+    sizes, options = [700, 0, 1, 161, 95], {"group_size": group_size, "symmetric": symmetric}
+    weight, bias = make_weight(target, 5, n, k, format=format, **options), target.randn(5, n)
+    a, results = target.randn(sum(sizes) + 3, k), []
+    for refusal in ("the test says so", None):
+        set_rule(monkeypatch, "against_staging", lambda *_, refusal=refusal: refusal)
+        options = {"bias": bias, "activation": activation, "backend": "hopper"}
+        results.append(gmm(a, weight, target.sizes(sizes), trans_b=True, **options))
+    assert steps == ["hopper.quantized", "hopper.staged"]
+    assert_same(*results)
+
+
 @each_kernel
 @each_format
 @pytest.mark.parametrize("rows", [1, 9, 17, 25, 40, 64, 200])

@@ -7,7 +7,8 @@ from unittest import mock
 
 import torch
 
-from grouped_gemm import gmm, mlp, moe, plan, quantize
+from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize, runtime
+from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import _rules
 from grouped_gemm.steps import Builder
 
@@ -31,7 +32,13 @@ def announcing_tma_stores(launch):
         assert not out.isnan().any()
 
     def checked(builder, name, **arguments):
-        by_tma = name in ("hopper.product", "hopper.quantized", "hopper.fp8_product")
+        by_tma = name in (
+            "hopper.product",
+            "hopper.quantized",
+            "hopper.staged",
+            "hopper.fp8_product",
+        )
+        by_tma &= not arguments.get("accumulate")
         if by_tma:
             builder.run(torch.Tensor.fill_, arguments["out"], torch.nan)
         if name != "blaslt.matmul":
@@ -131,6 +138,50 @@ def fp8(dtype):
     for group_size, precision in itertools.product((None, 128), (None, "fp8")):
         packed = (quantize(w, "fp8", group_size) for w in (up, down))
         train(moe(*routed, *packed, precision=precision))
+    with gathering(False):
+        train(moe(*routed, up, down, precision="fp8"))
+
+
+@torch.no_grad()
+def serving(dtype):
+    """Each format through the kernels for few slots, an ending, a split depth and the stage."""
+    for format, group_size in ("int4", 32), ("mxfp4", None), ("nvfp4", None), ("fp8", 128):
+        *routed, up, down = layer_inputs(100, 3, dtype)
+        up, down = (quantize(w, format, group_size) for w in (up, down))
+        moe(*(x[:1] for x in routed), up, down, precision="fp8" if format == "fp8" else None)
+        weight, x = (
+            quantize(randn(40, 1088, dtype=dtype), format, group_size),
+            randn(70, 1088, dtype=dtype),
+        )
+        for backend in BACKENDS:
+            ending = {"residual": randn(3, 40, dtype=dtype), "final_relu": True, "backend": backend}
+            linear(x[:3], weight, ending["residual"], **ending)
+        linear(x, weight)
+        with with_rule("against_staging", None):
+            moe(*routed, up, down, backend=BACKENDS[-1])
+
+
+def training(dtype):
+    """The router, gradient buffers, adapters, and CUTLASS's kernels for fp32 and sm_75."""
+    x, ids, w, up, down = layer_inputs(200, 3, dtype)
+    for options in (
+        {},
+        {"score": "sigmoid", "selection_bias": True, "num_groups": 4, "top_groups": 2},
+    ):
+        block = nn.MoE(HIDDEN, 16, 24, 3, device="cuda", dtype=dtype, **options)
+        y, aux = block(x.view(4, 50, -1), return_aux=True, balance_by_sequence=True)
+        train(y + aux.load_balancing_loss + aux.z_loss)
+    buffers = [torch.zeros_like(weight, dtype=torch.float32) for weight in (up, down)]
+    train(moe(x, ids, w, up, down, grad_buffers=buffers, recompute=True))
+    factors = (
+        randn(3, *s, dtype=dtype) for s in [(8, HIDDEN), (2 * INNER, 8), (8, INNER), (HIDDEN, 8)]
+    )
+    train(adapted_moe(plan.Layer(x, up, down, None, None, w, *factors, ids), "swiglu", None))
+    sizes, machine = torch.tensor([130, 0, 69], device="cuda"), runtime.machine(x.device)
+    torch.backends.cuda.matmul.allow_tf32 = dtype == torch.bfloat16
+    train(gmm(x.float(), down.float(), sizes))
+    with mock.patch.object(runtime, "machine", lambda _: machine._replace(sm=75)):
+        train(gmm(x.half(), down.half(), sizes))
 
 
 if __name__ == "__main__":

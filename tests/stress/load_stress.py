@@ -7,36 +7,63 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from grouped_gemm import gmm, moe, quantize
+from grouped_gemm import gmm, keep_fp8_weights, moe, nn, plan, quantize
+from grouped_gemm.functional import adapted_moe
+from grouped_gemm.plan import Layer
 from layer_support import weights
-from support import BF16, assert_same, on_hopper, targets, with_gradients
+from support import BF16, Target, assert_same, on_hopper, targets, with_gradients
 
 KERNELS = [(name, "cuda", BF16) for name in ("hopper", "cutlass")]
 each_kernel = targets(*KERNELS)
 each_backend = targets(*KERNELS, ("blaslt", "cuda", BF16))
 each_weight = pytest.mark.parametrize("format", [None, "int4"])
+FORMATS = {"int4": 128, "int8": None, "mxfp4": None, "nvfp4": None, "fp8": 128}
+KINDS = [None, *FORMATS, "fp8 products", "adapters", "buffers", "router"]
 
 
-def make_step(target, format=None, tokens=2048, experts=16, width=512):
+def make_step(target, kind=None, tokens=2048, experts=16, width=512):
     """A layer's forward and backward pass."""
     up, down = weights(target, experts=(experts,), hidden=width, intermediate=width)[:2]
-    frozen = [] if format is None else [quantize(w, format, 128) for w in (up, down)]
-    ids = torch.randint(experts, (tokens, 4), device="cuda")
+    frozen = [quantize(w, kind, FORMATS[kind]) for w in (up, down)] if kind in FORMATS else []
+    ids, options = torch.randint(experts, (tokens, 4), device="cuda"), {"backend": target.backend}
     inputs = [
         target.randn(tokens, width),
         torch.rand(tokens, 4, device="cuda"),
         *[up, down] * (not frozen),
     ]
+    if kind == "fp8 products":
+        options["precision"] = "fp8"
+    if kind == "buffers":
+        options["grad_buffers"] = [partial(through_a_buffer, w) for w in (up, down)]
+    if kind == "adapters":
+        shapes = (8, width), (2 * width, 8), (8, width), (width, 8)
+        inputs += [target.randn(experts, *shape, scale=0.1) for shape in shapes]
+    block = (
+        nn.MoE(width, width, experts, 4, device="cuda", dtype=BF16) if kind == "router" else None
+    )
 
-    def layer(x, *rest):
-        return moe(x, ids, *rest, *frozen, backend=target.backend)
+    def layer(x, w, *rest):
+        if kind == "router":
+            y, aux = block(x, return_aux=True)
+            return y + aux.load_balancing_loss + aux.z_loss
+        if kind == "adapters":
+            return adapted_moe(Layer(x, *rest[:2], None, None, w, *rest[2:], ids), "swiglu", None)
+        return moe(x, ids, w, *rest, *frozen, **options)
 
+    if kind == "router":
+        return lambda: with_gradients(partial(layer, w=None), inputs[:1], inputs[0])[0]
     return lambda: with_gradients(layer, inputs, inputs[0])[0]
+
+
+def through_a_buffer(weight, add):
+    add(buffer := torch.zeros_like(weight, dtype=torch.float32))
+    return buffer
 
 
 def differences(step, expected, repeats):
@@ -46,10 +73,13 @@ def differences(step, expected, repeats):
     )
 
 
-@each_kernel
-@each_weight
-def test_a_thousand_repeats_give_the_same_bits_beside_another_stream(target, format):
-    step, rival, stream = make_step(target, format), target.randn(4096, 4096), torch.cuda.Stream()
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "kind"), [*((None, x) for x in KINDS), ("cutlass", None), ("cutlass", "int4")]
+)
+def test_a_thousand_repeats_give_the_same_bits_beside_another_stream(backend, kind):
+    target = Target(backend, "cuda", BF16)
+    step, rival, stream = make_step(target, kind), target.randn(4096, 4096), torch.cuda.Stream()
     expected = step()
     torch.cuda.synchronize()
 
@@ -74,6 +104,22 @@ def test_several_threads_and_streams_at_once(target):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, steps, expected)) == [0] * 4
+
+
+@pytest.mark.gpu
+def test_threads_share_a_plan_cache_that_keeps_overflowing(monkeypatch):
+    steps = [make_step(Target(None, "cuda", BF16), kind, tokens=700, experts=4) for kind in KINDS]
+    expected = [step() for step in steps]
+    torch.cuda.synchronize()
+    monkeypatch.setattr(plan._cache, "MOST_SPECS", 6)
+    plan.clear()
+
+    def work(step, right):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return differences(step, right, 25).item()
+
+    with ThreadPoolExecutor(len(steps)) as pool:
+        assert list(pool.map(work, steps, expected)) == [0] * len(steps)
 
 
 HELD = 24
@@ -191,25 +237,50 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@each_backend
-def test_ten_thousand_changing_shapes_leak_nothing(target):
-    draw, pool = random.Random(0), target.randn(2**22)
+def assert_no_growth(call, warm_up):
+    """Over 10,000 calls, once `warm_up` calls have filled the bounded caches."""
 
     def calls(count):
         for _ in range(count):
-            sizes, k, n = (
-                [draw.randint(0, 500) for _ in range(4)],
-                8 * draw.randint(1, 64),
-                8 * draw.randint(1, 64),
-            )
-            a, b = (pool[: math.prod(s)].view(s) for s in [(sum(sizes), k), (4, k, n)])
-            gmm(a, b, torch.tensor(sizes), backend=target.backend)
+            call()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         return resident_bytes(), torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
 
-    before = calls(10_000 if target.backend == "blaslt" else 500)  # fills the bounded caches
+    before = calls(warm_up)
     growth = [after - first for after, first in zip(calls(10_000), before, strict=True)]
     assert growth[0] < 2**24
     assert growth[1] == 0
     assert growth[2] < 2**24
+
+
+@each_backend
+def test_ten_thousand_changing_shapes_leak_nothing(target):
+    draw, pool = random.Random(0), target.randn(2**22)
+
+    def call():
+        sizes, k, n = (
+            [draw.randint(0, 500) for _ in range(4)],
+            *(8 * draw.randint(1, 64) for _ in "kn"),
+        )
+        a, b = (pool[: math.prod(s)].view(s) for s in [(sum(sizes), k), (4, k, n)])
+        gmm(a, b, torch.tensor(sizes), backend=target.backend)
+
+    assert_no_growth(call, 10_000 if target.backend == "blaslt" else 2000)
+
+
+@on_hopper
+def test_nor_do_routers_and_fp8_copies(target):
+    draw, pool = random.Random(0), target.randn(2**22)
+    router = nn.Router(8, 8, 2, device="cuda")
+
+    def call():
+        tokens, h, e = draw.randint(1, 300), 8 * draw.randint(1, 64), draw.randint(2, 9)
+        x, gate, up, down = (
+            pool[: math.prod(s)].view(s) for s in [(tokens, h), (e, h), (e, 64, h), (e, h, 32)]
+        )
+        ids, w, *_ = torch.func.functional_call(router, {"weight": gate}, x)
+        with keep_fp8_weights():
+            moe(x, ids, w, up, down, precision="fp8")
+
+    assert_no_growth(call, 2000)

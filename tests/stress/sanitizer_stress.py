@@ -16,7 +16,7 @@ KERNELS = Path(__file__).with_name("each_kernel.py")
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-@pytest.mark.parametrize("part", ["products", "layers", "quantised", "fp8"])
+@pytest.mark.parametrize("part", ["products", "layers", "quantised", "fp8", "serving", "training"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_sanitizer_finds_nothing(tool, part, dtype, tmp_path):
     log = tmp_path / f"{tool}.log"

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from arena import Arena
-from grouped_gemm import gmm, linear, mlp, moe, plan, quantize
+from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import _plan, _rules
 from grouped_gemm.quant.formats import FORMATS
@@ -32,7 +32,10 @@ class Draw(random.Random):
         torch.manual_seed(seed)
         gpu = DEVICE == "cuda"
         self.backend = self.choice([None, "torch"] + ["blaslt", *KERNELS_HERE * 2] * gpu)
-        self.dtype = self.choice([BF16, FP16] + [FP32, FP64] * (self.backend not in KERNELS_HERE))
+        wider = (
+            [FP32] * (self.backend == "cutlass") if self.backend in KERNELS_HERE else [FP32, FP64]
+        )
+        self.dtype = self.choice([BF16, FP16, *wider])
         self.lean = self.backend == "grouped_mm"  # which has no bias and no other type
         self.dtype = BF16 if self.lean else self.dtype
         self.odd, self.arena = self.random() < 0.4, None
@@ -100,7 +103,10 @@ class Draw(random.Random):
 
     def weight(self, *shape):
         weight = self.randn(*shape, scale=max(shape[-1], 1) ** -0.5)
-        if self.backend in ("blaslt", "grouped_mm") or self.random() < 0.7:
+        takes = self.backend in (None, "torch", "hopper") or (
+            self.backend == "cutlass" and self.dtype != FP32
+        )
+        if not takes or self.random() < 0.6:
             return weight
         format = FORMATS["fp8"] if self.precision else self.choice(list(FORMATS.values()))
         symmetric = not format.takes_zeros or self.random() < 0.5
@@ -150,11 +156,46 @@ def draw_linear(draw):
         draw.length(),
         draw.choice(SMOOTH),
     )
+    multiplies, whole = draw.random() < 0.3, [rows] * (draw.random() < 0.3)
+    options = {"activation": name, "multiply_residual": multiplies, "backend": draw.backend}
     return (
-        lambda x, w, bias, r: linear(x, w, bias, activation=name, residual=r, backend=draw.backend),
-        lambda x, w, bias, r: meaning(F.linear(x, w, bias)) + r,
-        [draw.randn(rows, k), draw.weight(ratio * n, k), draw.bias(ratio * n), draw.randn(rows, n)],
+        lambda x, w, bias, r: linear(x, w, bias, residual=r, **options),
+        lambda x, w, bias, r: (torch.mul if multiplies else torch.add)(
+            meaning(F.linear(x, w, bias)), r
+        ),
+        [
+            draw.randn(rows, k),
+            draw.weight(ratio * n, k),
+            draw.bias(*whole, ratio * n),
+            draw.randn(rows, n),
+        ],
     )
+
+
+def draw_router(draw):
+    """Its weights and both losses. The reference replays its choice of experts."""
+    groups, h, shape = (
+        draw.randint(1, 9),
+        max(draw.length(), 1),
+        (draw.randint(1, 3), draw.length()),
+    )
+    experts, chosen = groups * draw.randint(1, 30), []
+    options = {"score": draw.choice(["softmax", "sigmoid", "sqrt_softplus"]), "scale": 2}
+    options |= {"renormalize": draw.random() < 0.5, "selection_bias": draw.random() < 0.5}
+    options |= {"num_groups": groups, "top_groups": groups // 2 + 1} if draw.random() < 0.5 else {}
+    layer = nn.MoE(h, 1, experts, draw.randint(1, max(experts // 4, 1)), device=DEVICE, **options)
+    layer.experts.forward = lambda x, ids, weights: chosen.append(ids) or weights
+    given = {"balance_by_sequence": draw.random() < 0.5, "return_aux": True}
+    if draw.random() < 0.5:
+        given["padding_mask"] = torch.rand(shape, device=DEVICE) < 0.3
+
+    def run(x, weight, **more):
+        weights, aux = torch.func.functional_call(layer, {"gate.weight": weight}, x, given | more)
+        return weights + aux.load_balancing_loss + aux.z_loss / 10
+
+    inputs = [draw.randn(*shape, h), draw.randn(experts, h, scale=h**-0.5)]
+    run(*inputs)
+    return run, partial(run, expert_ids=chosen[0]), inputs
 
 
 def draw_dense_mlp(draw):
@@ -255,7 +296,16 @@ def run_problem(seed, arena):
     draw = Draw(seed)
     draw.arena = arena
     ours, reference, inputs = draw.choice(
-        [draw_gmm, draw_gmm, draw_linear, draw_dense_mlp, draw_layer, draw_layer, draw_adapted]
+        [
+            draw_gmm,
+            draw_gmm,
+            draw_linear,
+            draw_dense_mlp,
+            draw_layer,
+            draw_layer,
+            draw_adapted,
+            draw_router,
+        ]
     )(draw)
     inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
     wide = [
@@ -279,7 +329,10 @@ def run_problem(seed, arena):
     # A launch at a time gives each temporary guards of its own.
     runs = _plan._runs if seed % 2 else lambda steps: [[step] for step in steps]
     small = _rules.against_small_dense if seed % 3 == 0 else lambda *_: None
+    staging = _rules.against_staging if seed % 5 < 3 else lambda *_: None
     with (
+        mock.patch.object(_rules, "against_staging", staging),
+        mock.patch.object(_rules, "SPLIT_DEPTH", 64),
         arena.serving_allocations(),
         mock.patch.object(_plan, "_runs", runs),
         mock.patch.object(_rules, "against_small_dense", small),

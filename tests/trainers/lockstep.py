@@ -1,11 +1,16 @@
 """Trains a trainer's own module, and holds ours to it at every step."""
 
 import datetime
+import os
 
 import torch
 import torch.distributed as dist
 
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+# One rank takes the GPU, if there is one.
+DEVICE = "cuda" if torch.cuda.is_available() and os.environ["WORLD_SIZE"] == "1" else "cpu"
+dist.init_process_group(
+    "gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl", timeout=datetime.timedelta(seconds=60)
+)
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
 STEPS = 20
 # As the loss falls, a router's gradient is a small difference of large terms.
@@ -52,7 +57,7 @@ def gradient(parameter):
 
 def draw(step, *shape, dtype=torch.float32):
     generator = torch.Generator().manual_seed(100 * step + RANK)
-    return torch.randn(shape, generator=generator).to(dtype).requires_grad_()
+    return torch.randn(shape, generator=generator).to(DEVICE, dtype).requires_grad_()
 
 
 def finish():

@@ -1,5 +1,6 @@
 """Megatron-Core's MoELayer over its SequentialMLP and over ours, with its DDP and checkpoints."""
 
+import argparse
 import contextlib
 import dataclasses
 import sys
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from lockstep import FP8, RANKS, draw, finish, lockstep
+from lockstep import DEVICE, FP8, RANKS, draw, finish, lockstep
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -19,14 +20,15 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.optimizer.emerging_optimizers import _is_muon_excluded
 from megatron.core.transformer import TransformerConfig
+from megatron.training import global_vars
 from torch.nn import functional as F
 
 from grouped_gemm.integrations.megatron import Experts, use_grouped_gemm
 
-# Megatron assumes a GPU in a few places where it needs none.
-torch.cuda.current_device = lambda: "cpu"
-torch.cuda.current_stream = torch.cuda.synchronize = torch.cuda.Stream = mock.MagicMock()
-torch.cuda.stream = lambda _: contextlib.nullcontext()
+if DEVICE == "cpu":  # Megatron assumes a GPU in a few places where it needs none
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_stream = torch.cuda.synchronize = torch.cuda.Stream = mock.MagicMock()
+    torch.cuda.stream = lambda _: contextlib.nullcontext()
 torch.compiler.set_stance("force_eager")
 
 E, H, FOLDER = 4, 64, Path(sys.argv[1])
@@ -53,7 +55,7 @@ def build(ours=None, seed=0, later=(), **changes):
     torch.manual_seed(seed)
     layer = spec.submodules.mlp(config=config, layer_number=1)
     assert isinstance(layer.experts, Experts) == (ours is not None)
-    return layer
+    return layer.to(DEVICE)
 
 
 def views(module, of):
@@ -71,7 +73,8 @@ def views(module, of):
 def run(module, step):
     """Two microbatches. Delayed weight gradients wait for both backward passes."""
     is_ddp = isinstance(module, DistributedDataParallel)
-    layer, inputs = getattr(module, "module", module), [draw(step + i, 24, 2, H) for i in (0, 50)]
+    layer = getattr(module, "module", module)
+    inputs = [draw(step + i, 24, 2, H, dtype=layer.config.params_dtype) for i in (0, 50)]
     if is_ddp:
         module.zero_grad_buffer()
     with module.no_sync() if is_ddp else contextlib.nullcontext():
@@ -116,7 +119,10 @@ def pass_checkpoint(name, source, target):
 start(expert_model_parallel_size=RANKS)
 torch.testing.assert_close(parameters(build({})), parameters(build()), rtol=0, atol=0)
 compare(steps=20)
-compare(**FP8, ours={"precision": "fp8"}, steps=20)
+on_gpu = {"params_dtype": torch.bfloat16, "bf16": True, "moe_token_dispatcher_type": "alltoall"}
+compare(**FP8, ours={"precision": "fp8"}, steps=20, **on_gpu if DEVICE == "cuda" else {})
+if DEVICE == "cuda":
+    compare(0.03, ddp, later={"gradient_accumulation_fusion": True}, steps=20, **on_gpu)
 compare(activation_func=quick_gelu, glu_linear_offset=1.0, activation_func_clamp_value=1.5)
 compare(activation_func=F.mish, glu_linear_offset=0.5)
 compare(activation_func=squared_relu, gated_linear_unit=False)
@@ -139,8 +145,12 @@ for module in (layer, plain):
 for weight, twin in zip(layer.experts.parameters(), plain.experts.parameters(), strict=True):
     torch.testing.assert_close(weight.main_grad, twin.grad)
 
-rows, probs, sizes = draw(0, 6, H), torch.rand(6), torch.tensor([6] + [0] * (E // RANKS - 1))
-out, grad_out = torch.empty(2, 6, H)
+rows, probs, sizes = (
+    draw(0, 6, H),
+    torch.rand(6, device=DEVICE),
+    torch.tensor([6] + [0] * (E // RANKS - 1)),
+)
+out, grad_out = torch.empty(2, 6, H, device=DEVICE)
 plain.experts(rows, sizes, probs, output_buffer=out, grad_input_buffer=grad_out)[0].sum().backward()
 torch.testing.assert_close((out, grad_out), (plain.experts(rows, sizes, probs)[0], rows.grad))
 
@@ -151,6 +161,11 @@ assert [type(make(config=config).experts) for make in mlps] == [Experts] * 2
 
 with pytest.raises(ValueError, match="the optimizer is Muon"):
     _is_muon_excluded(layer.experts.linear_fc1.weight)
+with (
+    mock.patch.object(global_vars, "_GLOBAL_ARGS", argparse.Namespace(optimizer="soap")),
+    pytest.raises(ValueError, match="optimizer is 'soap'"),
+):
+    build({})
 for name, value in {"moe_mlp_glu_interleave_size": 32, "fp8": "hybrid", "fp4": "e2m1"}.items():
     with pytest.raises(ValueError, match=f"{name} is {value!r}"):
         build({}, later={name: value})

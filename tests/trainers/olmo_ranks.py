@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from lockstep import FP8, RANKS, draw, finish, lockstep
+from lockstep import DEVICE, FP8, RANKS, draw, finish, lockstep
 from olmo_core.config import DType
 from olmo_core.nn.moe.mlp import DroplessMoEMLP
 from olmo_core.nn.moe.v2 import routed_experts
@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from grouped_gemm.integrations.olmo_core import use_grouped_gemm
 
 E, H, INNER = 4, 64, 32
-SIZES = torch.tensor([40, 0, 1, 23][: E // RANKS])
+SIZES = torch.tensor([40, 0, 1, 23][: E // RANKS], device=DEVICE)
 ROWS = int(SIZES.sum())
+DTYPE, TOLERANCE = (torch.float32, 1e-5) if DEVICE == "cpu" else (torch.bfloat16, 0.03)
 
 
 def loop(a, b, sizes, trans_b=False, **_):
@@ -24,7 +25,8 @@ def loop(a, b, sizes, trans_b=False, **_):
     return torch.cat([x @ w for x, w in pairs])
 
 
-routed_experts.gmm, routed_experts.USE_TORCH_GROUPED_MM = loop, False
+if DEVICE == "cpu":
+    routed_experts.gmm, routed_experts.USE_TORCH_GROUPED_MM = loop, False
 
 
 def new(activation="swiglu", bias=False, **options):
@@ -36,7 +38,7 @@ def new(activation="swiglu", bias=False, **options):
         module.apply_ep(init_device_mesh("cpu", (1, RANKS), mesh_dim_names=("ep_dp", "ep_mp")))
     for parameter in module.parameters():
         parameter.data.normal_(std=1 / 6)
-    return module
+    return module.to(DEVICE, DTYPE)
 
 
 def old():
@@ -45,15 +47,15 @@ def old():
     module._gmm = loop
     if RANKS > 1:
         module.apply_ep(init_device_mesh("cpu", (RANKS,)))
-    return module
+    return module.to(DEVICE, DTYPE)
 
 
 def run(module, step, weighted=False):
-    x, weights, options = draw(step, ROWS, H), draw(step + 50, ROWS, 1), {}
+    x, weights, options = draw(step, ROWS, H, dtype=DTYPE), draw(step + 50, ROWS, 1), {}
     if weighted:
         options = {"row_weights": weights}
         if hasattr(module, "precision"):
-            options["down_proj_out"], options["up_proj_input_grad_out"] = torch.empty(2, ROWS, H)
+            options["down_proj_out"], options["up_proj_input_grad_out"] = x.new_empty(2, ROWS, H)
     y = module(x, SIZES, **options)
     (loss := (y.float() - x.detach()).square().mean()).backward()
     if len(options) > 1:
@@ -65,14 +67,21 @@ def local(module, of):
     return [x.to_local() if hasattr(x, "to_local") else x for x in map(of, module.parameters())]
 
 
-lockstep(new(), use_grouped_gemm(new()), run, 1e-5)
-lockstep(new(), use_grouped_gemm(new()), partial(run, weighted=True), 1e-5)
+lockstep(new(), use_grouped_gemm(new()), run, TOLERANCE)
+lockstep(new(), use_grouped_gemm(new()), partial(run, weighted=True), TOLERANCE)
 lockstep(new(), use_grouped_gemm(new(), precision="fp8"), run, **FP8)
 for options in (
     {"activation": "relu2"},
     {"activation": "gpt_oss_swiglu", "bias": True, "activation_limit": 1.5},
 ):
-    lockstep(new(**options), use_grouped_gemm(new(**options)), run, 1e-5, steps=2)
+    # bf16 often lands on the limit exactly, where the two pass the gradient differently.
+    lockstep(
+        new(**options),
+        use_grouped_gemm(new(**options)),
+        run,
+        TOLERANCE * (5 if DEVICE == "cuda" else 1),
+        steps=2,
+    )
 lockstep(old(), use_grouped_gemm(old()), run, 0.03, views=local)
 lockstep(old(), use_grouped_gemm(old(), precision="fp8"), run, **FP8, views=local)
 assert use_grouped_gemm(new()).state_dict().keys() == new().state_dict().keys()

@@ -11,7 +11,9 @@ TRAINERS = {"torchtitan": "torchtitan", "megatron": "megatron", "olmo": "olmo_co
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_it_trains_as_on_its_own_experts(trainer, ranks, tmp_path):
+def test_it_trains_as_on_its_own_experts(trainer, ranks, tmp_path, monkeypatch):
     if importlib.util.find_spec(TRAINERS[trainer]) is None:
         pytest.skip(f"needs {TRAINERS[trainer]}")
+    if trainer == "torchtitan":  # its script has run only on the CPU
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert torchrun(ranks, f"tests/trainers/{trainer}_ranks.py", tmp_path).count("passed") == ranks

@@ -19,6 +19,7 @@ template <class Config, class Store>
 class Epilogue {
  public:
   using Storage = Staging;
+  using Held = typename Store::Held;
 
   struct Params {
     typename Store::Params store;
@@ -33,14 +34,20 @@ class Epilogue {
     Store::prefetch(params.store, tile);
   }
 
+  // The part that is compiled for each width.
   template <class Acc>
-  __device__ __forceinline__ void finish(const Params& params, const Part& tile, Acc& acc) {
+  __device__ __forceinline__ void begin(const Params& params, const Part& tile, Acc& acc,
+                                        Held& held) {
     if constexpr (Config::kRagged == Ragged::kRows) {
       if (params.bias.data && tile.group < params.bias.groups) add(params.bias, tile, acc);
     }
     if constexpr (Store::kSharesBuffers) turns_.wait();
-    Store::store(params.store, tile, acc, staging_, consumer_);
+    Store::store(params.store, tile, acc, held, staging_, consumer_);
     if constexpr (Store::kSharesBuffers) turns_.pass();
+  }
+
+  __device__ __forceinline__ void finish(const Params& params, const Tile& tile, const Held& held) {
+    Store::store_held(params.store, tile, held, staging_, consumer_);
   }
 
  private:

@@ -29,39 +29,49 @@ struct RowStore {
     Visitor::prefetch(params, tile);
   }
 
+  // The rounded tile. It frees half of the accumulator's registers for the visitor, and is the same
+  // for every width, so that the visitor is compiled once.
+  struct Held {
+    uint32_t pairs[Config::kSlabs][Config::kMaxWidth / 4];
+    int width;
+  };
+
   template <class Acc>
-  __device__ __forceinline__ static void store(const Params& params, const Tile& tile,
-                                               const Acc& acc, Staging& staging, int consumer) {
-    // Packing first frees half of the accumulator's registers for the visitor.
-    uint32_t pairs[Acc::kSlabs][Acc::kValues / 2];
+  __device__ __forceinline__ static void store(const Params&, const Tile&, const Acc& acc,
+                                               Held& held, Staging&, int) {
+    held = {{}, Acc::kWidth};
 #pragma unroll
     for (int i = 0; i < Acc::kValues / 2; ++i) {
 #pragma unroll
       for (int slab = 0; slab < Acc::kSlabs; ++slab) {
         const float* values = &acc.values[slab][2 * i];
-        pairs[slab][i] = pack<typename Config::Element>(values[0], values[1]);
-        cute::warpgroup_fence_operand(pairs[slab][i]);
+        held.pairs[slab][i] = pack<typename Config::Element>(values[0], values[1]);
+        cute::warpgroup_fence_operand(held.pairs[slab][i]);
       }
     }
+  }
 
+  __device__ __forceinline__ static void store_held(const Params& params, const Tile& tile,
+                                                    const Held& held, Staging& staging,
+                                                    int consumer) {
     constexpr int kBoxBytes = Staging::kRows * kLineBytes;
     char* buffer = staging.buffers[consumer];
     const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
     const int first = tile.start + tile.column + line;
-    const int end = tile.start + lesser(tile.size, tile.column + Acc::kWidth);
+    const int end = tile.start + lesser(tile.size, tile.column + held.width);
     params.activation.specialise([&](const auto& activation) __attribute__((always_inline)) {
       Visitor visitor(params, activation, tile, first, end);
 #pragma unroll 1
-      for (int column = 0; column < Acc::kWidth; column += kRowsAtOnce) {
+      for (int column = 0; column < held.width; column += kRowsAtOnce) {
         if (column % Staging::kRows == 0) {
           Staging::sync(consumer);  // all have read the rows before
 #pragma unroll
-          for (int from = 0; from < Acc::kWidth; from += 16) {
+          for (int from = 0; from < Config::kMaxWidth; from += 16) {
             if (from / Staging::kRows * Staging::kRows != column) continue;
 #pragma unroll
-            for (int slab = 0; slab < Acc::kSlabs; ++slab) {
+            for (int slab = 0; slab < Config::kSlabs; ++slab) {
               store_transposed(buffer + slab * kBoxBytes + from % Staging::kRows * kLineBytes,
-                               &pairs[slab][from / 4]);
+                               &held.pairs[slab][from / 4]);
             }
           }
           Staging::sync(consumer);

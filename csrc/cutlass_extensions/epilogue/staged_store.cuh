@@ -28,9 +28,13 @@ class StagedStore {
 
   __device__ static void prefetch(const Params&, const Tile&) {}
 
+  struct Held {};  // nothing is left for later
+  __device__ static void store_held(const Params&, const Tile&, const Held&, Staging&, int) {}
+
   template <class Acc>
   __device__ __forceinline__ static void store(const Params& params, const Part& tile,
-                                               const Acc& acc, Staging& staging, int consumer) {
+                                               const Acc& acc, Held&, Staging& staging,
+                                               int consumer) {
     const Window at =
         Config::kRagged == Ragged::kRows ? Window::ragged(tile) : Window::stacked(tile);
     const bool issues = threadIdx.x % kWarpgroupThreads == 0;

@@ -43,6 +43,7 @@ struct KernelConfig {
   static constexpr bool kDepthMajorFeatures = product == Product::kWeightsNK;
   static constexpr Operand kGathered = gathered;
   static constexpr int kGatherWarps = gathered == Operand::kNone ? 0 : kWarpgroupWarps;
+  static constexpr bool kUnpacksInStage = false;  // those warps unpack the features instead
   static_assert(gathered != Operand::kFeatures || kRagged == Ragged::kDepth);
 
   // A block's tile, which one consumer warpgroup holds.

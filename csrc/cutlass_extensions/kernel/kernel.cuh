@@ -94,14 +94,16 @@ struct Kernel {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
       Epilogue::prefetch(params.epilogue, tile);
+      typename Epilogue::Held held;
       with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs, decltype(width)::value> acc;
         turns.wait();
         Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
                            acc, [&] { turns.pass(); });
-        epilogue.finish(params.epilogue, tile, acc);
+        epilogue.begin(params.epilogue, tile, acc, held);
       });
+      epilogue.finish(params.epilogue, tile, held);
     }
   }
 

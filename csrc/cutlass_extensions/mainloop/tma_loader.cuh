@@ -38,12 +38,16 @@ struct TmaLoader {
   __device__ static void load(const Params& params, const Pipeline<Config>& pipeline, Part tile,
                               int k) {
     if constexpr (Config::kSplits) k += Features::split(params.features, tile);
-    const int bytes = kLoadsFeatures * tile.slabs * Features::slab_bytes(params.features) +
-                      kLoadsColumns * tile.width * kLineBytes;
+    const int bytes = kLoadsFeatures * tile.slabs * Features::slab_bytes(params.features);
     pipeline.acquire();
-    uint64_t* barrier = pipeline.expect(bytes);
+    uint64_t* barrier =
+        pipeline.expect(!Config::kUnpacksInStage * bytes + kLoadsColumns * tile.width * kLineBytes);
     auto& stage = pipeline.stage();
-    if constexpr (kLoadsFeatures) Features::load(params.features, barrier, stage.features, tile, k);
+    if constexpr (kLoadsFeatures) {
+      Features::load(params.features,
+                     Config::kUnpacksInStage ? pipeline.expect_packed(bytes) : barrier,
+                     stage.features, tile, k);
+    }
     if constexpr (kLoadsColumns) load_columns(params, barrier, stage.columns, tile, k);
   }
 

@@ -8,6 +8,22 @@
 
 namespace grouped_gemm {
 
+// Applies the factors that a format keeps for whole features.
+template <class Unpack, class Acc>
+__device__ __forceinline__ void scale_by_heads(const QuantizedWeights& weights,
+                                               const SlabMap& slabs, const Tile& tile, Acc& acc) {
+  const int warp = threadIdx.x % kWarpgroupThreads / 32;
+#pragma unroll
+  for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
+    const int64_t strip = weights.strip(tile.group, slabs.feature(tile, i / 2) / kStrip + warp);
+    const float factor = Unpack::factor(weights, strip, i % 2);
+#pragma unroll
+    for (int j = i % 2 * 2; j < Acc::kValues; j += 4) {
+      acc.values[i / 2][j] *= factor, acc.values[i / 2][j + 1] *= factor;
+    }
+  }
+}
+
 template <class Config, class Loader, class Gatherer>
 struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Base = Mainloop<Config, Loader, Gatherer>;
@@ -76,16 +92,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
     if (Unpack::kHeadBytes == 0 || steps == 0) return;
     Tile own = tile;
     PackedFeatures<Config>::split(layout, own);
-#pragma unroll
-    for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
-      const int64_t strip =
-          layout.weights.strip(tile.group, layout.slabs.feature(own, i / 2) / kStrip + warp);
-      const float factor = Unpack::factor(layout.weights, strip, i % 2);
-#pragma unroll
-      for (int j = i % 2 * 2; j < Acc::kValues; j += 4) {
-        acc.values[i / 2][j] *= factor, acc.values[i / 2][j + 1] *= factor;
-      }
-    }
+    scale_by_heads<Unpack>(layout.weights, layout.slabs, own, acc);
   }
 
  private:

@@ -73,7 +73,9 @@ class WarpMainloop {
   }
 
   __device__ __forceinline__ void multiply(WarpSums<Width>& sums) {
-    if (Unpack::kFixedGroup || 1 << weights_.group_shift < kDepth) {
+    if constexpr (format == Format::kFp8) {  // which has no small groups
+      run<kDepth>(sums);
+    } else if (Unpack::kFixedGroup || 1 << weights_.group_shift < kDepth) {
       run<Unpack::kSmallestGroup>(sums);
     } else if constexpr (!Unpack::kFixedGroup) {
       run<kDepth>(sums);

@@ -18,7 +18,10 @@ class Cursor {
   // All lanes call this together, with indices that never fall. Past the last tile, width is 0.
   GG_HOST_DEVICE Tile seek(int index) {
     for (bool far = scanned_ == 0; index >= tiles_; far = true) {
-      if (scanned_ >= tiling_.tiled_groups()) return {};
+      if (scanned_ >= tiling_.tiled_groups()) {
+        if (sweep_ == Tiling<Shape>::kSweeps - 1) return {};
+        ++sweep_, scanned_ = rows_ = 0;
+      }
       while (far && tiling_.groups - scanned_ > Lanes::kCount) far = !leap(index);
       scan();
     }
@@ -45,7 +48,7 @@ class Cursor {
     start_ = first_row(size);
     rows_ = Lanes::broadcast(start_ + size, Lanes::kCount - 1);
     size_ = group == tiling_.groups ? tiling_.rows - rows_ : size;
-    const int count = group < tiling_.tiled_groups() ? tiling_.count(size_) : 0;
+    const int count = group < tiling_.tiled_groups() ? tiling_.count(size_, sweep_) : 0;
     first_tile_ = tiles_ + Lanes::inclusive_sum(count) - count;
     tiles_ = Lanes::broadcast(first_tile_ + count, Lanes::kCount - 1);
     scanned_ += Lanes::kCount;
@@ -63,7 +66,7 @@ class Cursor {
       for (int i = 0; i < kBatch; ++i) {
         const bool counts = batch + i < end;
         rows = lesser(rows + counts * sizes[i], GroupSizes::kTooMany);
-        tiles += counts * tiling_.count(sizes[i]);
+        tiles += counts * tiling_.count(sizes[i], sweep_);
       }
     }
     const int start = first_row(rows), first_tile = tiles_ + Lanes::inclusive_sum(tiles) - tiles;
@@ -78,7 +81,8 @@ class Cursor {
 
   const Tiling<Shape>& tiling_;
   const GroupSizes& sizes_;
-  int scanned_ = 0, rows_ = 0, tiles_ = 0;     // totals over the groups scanned so far
+  int scanned_ = 0, rows_ = 0, tiles_ = 0;  // totals over the groups scanned so far
+  int sweep_ = 0;
   int start_ = 0, size_ = 0, first_tile_ = 0;  // of this lane's group
 };
 

@@ -43,14 +43,23 @@ struct Extents {
 template <class Shape>
 struct Tiling : Extents {
   Shape shape = {};
+  unsigned mean = groups ? rows / groups + 1 : 1;  // just over the groups' mean size
 
   static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
 
   // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
   GG_HOST_DEVICE int tiled_groups() const { return groups + (kRaggedRows && !skip_zero_tiles); }
 
-  GG_HOST_DEVICE unsigned count(int size) const {
-    const bool skips = !kRaggedRows && skip_zero_tiles && size == 0;
+  // With a ragged depth, a long tile must not be left for the end. So the groups are walked several
+  // times: first for those of over 8 times the mean size, then 3 times, then the mean, then the
+  // rest.
+  static constexpr int kSweeps = kRaggedRows ? 1 : 4;
+  GG_HOST_DEVICE int sweep_of(unsigned size) const {
+    return (size / 8 < mean) + (size / 3 < mean) + (size < mean);
+  }
+
+  GG_HOST_DEVICE unsigned count(int size, int sweep = 0) const {
+    const bool skips = !kRaggedRows && ((skip_zero_tiles && size == 0) || sweep_of(size) != sweep);
     return (skips ? 0u : divide_up(columns(size), shape.max_width())) * feature_tiles();
   }
 

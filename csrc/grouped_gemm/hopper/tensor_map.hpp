@@ -14,7 +14,7 @@ CUtensorMap ragged_map(const Stack& matrix, int box_rows);
 // Like stacked_map, with boxes of any width that arrive as they are.
 CUtensorMap unswizzled_map(const Stack& stack, int box_columns, int box_rows);
 
-// Over packed FP8 values [matrices, strips, words], as {a strip's run, strips, runs, matrices}.
+// Over packed values [matrices, strips, words], as {a strip's run, strips, runs, matrices}.
 CUtensorMap runs_map(const Stack& values, int box_strips, int box_runs);
 
 }  // namespace grouped_gemm

@@ -1,5 +1,6 @@
 """What a TransformerConfig asks of the experts."""
 
+import sys
 from typing import Any
 
 from megatron.core.activations import squared_relu
@@ -22,6 +23,7 @@ _UNSUPPORTED = {
     "moe_virtual_expert_load_balance": False,
     "overlap_dispatch_backward_with_experts_wgrad": False,
 }
+_ELEMENTWISE = ("adam", "sgd", "lion")
 _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 _PLAIN = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu", squared_relu: "relu2"}
 _GATED = {F.silu: "swiglu", quick_gelu: "swiglu", F.gelu: "geglu", F.relu: "reglu"}
@@ -39,6 +41,13 @@ def check_config(config: Any, precision: str | None, tensor_ranks: int) -> None:
         raise ValueError(
             f"fp8 is {config.fp8!r}, whose recipe grouped_gemm's experts do not follow; expected "
             "precision='fp8' for their own"
+        )
+    # Only Megatron's own training loop says which optimizer will come.
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    if (optimizer := getattr(arguments, "optimizer", "adam")) not in _ELEMENTWISE:
+        raise ValueError(
+            f"optimizer is {optimizer!r}, which would skip grouped_gemm's stacked experts; "
+            f"expected one of {', '.join(_ELEMENTWISE)}"
         )
     if config.add_bias_linear and tensor_ranks > 1:
         raise ValueError("add_bias_linear is True; expected an expert_tensor_parallel_size of 1")
