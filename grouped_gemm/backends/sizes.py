@@ -53,7 +53,7 @@ def zero_unused(matrix: Tensor, sizes: Tensor) -> Tensor:
 
 
 def _check_sizes(sizes: Tensor, rows: int) -> None:
-    values = sizes.tolist() if host_may_check(sizes) else []
+    values = sizes.tolist() if sizes.is_cpu or host_may_check(sizes) else []
     if min(values, default=0) < 0:
         index = values.index(min(values))
         raise ValueError(f"batch_sizes[{index}] is {values[index]}; expected 0 or more")

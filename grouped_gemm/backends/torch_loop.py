@@ -77,7 +77,7 @@ def _torchs_loop(a: Tensor, b: Tensor, sizes: Tensor) -> Tensor:
     if b.dim() == 2:
         return torch._grouped_mm(a.T, b, ends)
     out = torch._grouped_mm(a, b, ends)
-    if (used := ends.tolist()[-1]) < len(a):
+    if (used := ends.tolist()[-1]) < a.shape[0]:
         out[used:].zero_()
     return out
 

@@ -27,7 +27,7 @@ class Runner:
         self._outputs = [-1 if buffer is None else buffer for buffer in plan.outputs]
         self._stages: list[tuple[Any, ...]] = []
         for allocates, work, temporaries, frees in plan.stages:
-            run = work if isinstance(work, Run) else None
+            run = _prepared(work, plan) if isinstance(work, Run) else None
             program = None
             if work and isinstance(work, list):
                 program = make_program(work, temporaries, device, spec.options.reserved_sms)
@@ -53,30 +53,48 @@ class Runner:
             if program is not None:
                 program(tokens, rows, addresses)
             elif run is not None:
-                self._run(run, tensors, addresses, leading, {TOKENS: tokens, ROWS: rows})
+                _run(run, tensors, addresses, leading, tokens, rows)
             for buffer in frees:
                 tensors[buffer] = None
         if self._out is not None:
             increment_version(inputs[self._out])
         return list(map(tensors.__getitem__, self._outputs))
 
-    def _run(
-        self, run: Run, tensors: list[Any], addresses: list[int], leading: Any, counts: Any
-    ) -> None:
-        def resolve(x: object) -> object:
-            if isinstance(x, Value):
-                return _view(tensors[x.buffer], x, counts)
-            return counts[x] if isinstance(x, Count) else x
 
-        result = run.function(*map(resolve, run.arguments))
-        if run.result is None:
-            return
-        buffer, _, count, shape, strides = _allocation(self.plan.buffers[run.result.buffer])
-        if count is None and result.stride() != strides:
-            result.as_strided_(shape, strides)
-        elif count is TOKENS and len(leading) != 1:
-            result.resize_((*leading, *shape))
-        tensors[buffer], addresses[buffer] = result, result.data_ptr()
+def _prepared(run: Run, plan: Plan) -> tuple[Any, ...]:
+    """With the places of the arguments that change from call to call, and the result's layout."""
+    wholes = {*plan.spec.values(), *plan.buffers.values()}
+    each = list(enumerate(run.arguments))
+    views = [(i, x, x in wholes and bool(x.strides)) for i, x in each if isinstance(x, Value)]
+    counts = [(i, x is TOKENS) for i, x in each if isinstance(x, Count)]
+    result = run.result and _allocation(plan.buffers[run.result.buffer])
+    return run.function, run.arguments, views, counts, result
+
+
+def _run(
+    run: tuple[Any, ...],
+    tensors: list[Any],
+    addresses: list[int],
+    leading: Any,
+    tokens: int,
+    rows: int,
+) -> None:
+    function, (*arguments,), views, counts, allocation = run
+    for place, x, is_whole in views:
+        tensor = tensors[x.buffer]
+        as_it_is = is_whole and tensor.stride() == x.strides and len(leading) == 1
+        arguments[place] = tensor if as_it_is else _view(tensor, x, tokens, rows)
+    for place, is_tokens in counts:
+        arguments[place] = tokens if is_tokens else rows
+    result = function(*arguments)
+    if allocation is None:
+        return
+    buffer, _, count, shape, strides = allocation
+    if count is None and result.stride() != strides:
+        result.as_strided_(shape, strides)
+    elif count is TOKENS and len(leading) != 1:
+        result.resize_((*leading, *shape))
+    tensors[buffer], addresses[buffer] = result, result.data_ptr()
 
 
 def _allocation(x: Value) -> tuple[Any, ...]:
@@ -85,8 +103,8 @@ def _allocation(x: Value) -> tuple[Any, ...]:
     return x.buffer, x.dtype, None, x.shape, x.strides
 
 
-def _view(tensor: Tensor, x: Value, counts: dict[Any, int]) -> Tensor:
-    shape = tuple([counts[size] if isinstance(size, Count) else size for size in x.shape])
+def _view(tensor: Tensor, x: Value, tokens: int, rows: int) -> Tensor:
+    shape = tuple([tokens if n is TOKENS else rows if n is ROWS else n for n in x.shape])
     if not x.strides:
         return tensor.reshape(shape)
     if tensor.shape == shape and tensor.stride() == x.strides:
