@@ -277,16 +277,14 @@ def test_one_token_follows_the_recipe_in_two_launches(target, kind, size, steps)
 @on_hopper
 @pytest.mark.parametrize(("n", "k"), [(40, 70_001), (9000, 24), (2100, 2100)])
 def test_lines_longer_than_a_block_holds_follow_the_recipe(target, n, k):
-    a, b = target.randn(5, k), target.randn(2, n, k, scale=0.1)
+    def sparse(width):
+        """Long sums would bring in the tensor cores' own error."""
+        return target.randn(5, width) * (torch.rand(5, width, device="cuda") < 200 / width)
+
+    a, b, grad = sparse(k), target.randn(2, n, k, scale=0.1), sparse(n)
     a[1, -1], a[2, 0], b[0, -1, -1], b[1, 0, 0] = 300, -70, 9, 9
+    run = partial(gmm, b=b, batch_sizes=target.sizes([2, 3]), trans_b=True, precision="fp8")
     ours, right = (
-        with_gradients(
-            lambda a, name=name: gmm(
-                a, b, target.sizes([2, 3]), trans_b=True, precision="fp8", backend=name
-            ),
-            [a],
-            torch.ones(5, n, device="cuda"),
-        )[0]
-        for name in ("hopper", "torch")
+        with_gradients(partial(run, backend=x), [a], grad)[0] for x in ("hopper", "torch")
     )
     assert max(map(error, ours, right)) < 0.015
