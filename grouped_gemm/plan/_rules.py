@@ -14,6 +14,9 @@ from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
 SPLIT_ROWS, SPLIT_DEPTH = 32, 512  # the least rows of a split product, and depth of a split
 STAGE_ROWS = 192  # the least for each expert, to unpack in the stage
+# hopper's split of the depth and its unpacking in the stage have never run on a GPU, and those
+# three thresholds are estimates. Only the tests set this.
+USE_UNTRIED = False
 
 
 def forced_backend(argument: object, variable: str | None = None) -> str | None:
@@ -98,6 +101,8 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
 
 def against_staging(builder: Builder, product: Product) -> str | None:
     """Tiles are then wider, but fewer packed bytes are in flight, and no load gathers."""
+    if not USE_UNTRIED:
+        return "it has never run on a GPU"
     if product.gather is not None and not against_gathering(builder, product, "hopper"):
         return "a gathering load saves more"
     least = max(
@@ -108,7 +113,7 @@ def against_staging(builder: Builder, product: Product) -> str | None:
 
 def depth_splits(builder: Builder, product: Product) -> int:
     """For a dense quantised product on hopper: as many as give its 66 clusters a tile each."""
-    if builder.deterministic or builder.rows_pass(lambda rows: not rows > SPLIT_ROWS):
+    if not USE_UNTRIED or builder.deterministic or builder.rows_pass(lambda n: n <= SPLIT_ROWS):
         return 1
     columns = -(-product.width // hopper.TILE_FEATURES)
     for splits in range(min(product.depth // SPLIT_DEPTH, 8), 1, -1):
@@ -120,6 +125,8 @@ def depth_splits(builder: Builder, product: Product) -> int:
 
 def against_vendor_training(builder: Builder, product: Product) -> str | None:
     """Against the library's epilogues for a GELU's input and derivative, and a bias's gradient."""
+    if builder.machine.sm == 90:
+        return "on Hopper they slow a product by more than a pass costs"
     if builder.rows_pass(lambda rows: rows < 16):
         return "the library may have none for so few rows"
     return None

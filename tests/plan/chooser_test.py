@@ -10,7 +10,18 @@ from hypothesis import strategies as st
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
 from grouped_gemm.plan._runner import Runner
 from machines import amd, gpu, names, plans
-from support import BF16, FP16, FP32, FP64, Target, each_mode, flags, operands, reference_gmm
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    Target,
+    each_mode,
+    flags,
+    operands,
+    reference_gmm,
+    set_rule,
+)
 
 GPUS = [70, 75, 80, 86, 89, 90, 100, 103, 120]
 
@@ -218,6 +229,22 @@ def test_a_quantised_linear_with_every_option_is_one_launch(sm, rows):
         linear, meta(rows, 4096), weight, meta(rows, 4096), activation="swiglu", **options
     )
     assert list(map(names, plans(gpu(sm), call))) == [["cutlass.quantized"]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "launches"),
+    [
+        (16, ["cutlass.quantized"]),
+        (128, ["hopper.quantized", "hopper.add_splits"]),
+        (8192, ["hopper.staged"]),
+    ],
+)
+def test_the_untried_kernels_run_only_when_asked_for(rows, launches, monkeypatch):
+    torch.use_deterministic_algorithms(False)
+    call = partial(linear, meta(rows, 4096), quantize(meta(4096, 4096), "int4"))
+    assert names(plans(gpu(90), call)[0]) in (["cutlass.quantized"], ["hopper.quantized"])
+    set_rule(monkeypatch, "USE_UNTRIED", True)
+    assert names(plans(gpu(90), call)[0]) == launches
 
 
 def test_a_dense_product_needs_no_kernels():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from grouped_gemm import Activation, linear, quantize
-from support import BF16, FP16, assert_accurate, assert_same, targets
+from support import BF16, FP16, assert_accurate, assert_same, set_rule, targets
 
 FORMATS = [
     ("int4", 32),
@@ -87,7 +87,8 @@ def test_every_ending(target, steps, leading, n, activation, bias, residual, rel
 @targets(("hopper", "cuda", BF16), ("hopper", "cuda", FP16))
 @pytest.mark.parametrize(("format", "group_size"), FORMATS)
 @pytest.mark.parametrize(("rows", "n", "k"), [(128, 520, 4096), (70, 24, 2912), (300, 256, 1056)])
-def test_few_tiles_split_the_depth(target, format, group_size, rows, n, k, steps):
+def test_few_tiles_split_the_depth(target, format, group_size, rows, n, k, steps, monkeypatch):
+    set_rule(monkeypatch, "USE_UNTRIED", True)
     scales = 2 ** torch.linspace(-2, 0, k, device="cuda") * torch.rand(n, 1, device="cuda")
     weight = quantize(
         (target.randn(n, k, scale=k**-0.5) * scales).to(target.dtype), format, group_size

@@ -186,6 +186,7 @@ def training(dtype):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    _rules.USE_UNTRIED = sys.argv[1] == "serving"
     Builder.launch = announcing_tma_stores(Builder.launch)
     part, dtype = sys.argv[1:]
     globals()[part](getattr(torch, dtype))
