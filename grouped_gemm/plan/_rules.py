@@ -6,17 +6,12 @@ from functools import partial
 import torch
 
 from grouped_gemm.backends import BACKENDS, hopper
-from grouped_gemm.quant.formats import DEPTH_UNIT
+from grouped_gemm.quant.formats import BY_CODE, DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
-SPLIT_ROWS, SPLIT_DEPTH = 32, 512  # the least rows of a split product, and depth of a split
-STAGE_ROWS = 192  # the least for each expert, to unpack in the stage
-# hopper's split of the depth and its unpacking in the stage have never run on a GPU, and those
-# three thresholds are estimates. Only the tests set this.
-USE_UNTRIED = False
 
 
 def forced_backend(argument: object, variable: str | None = None) -> str | None:
@@ -101,32 +96,33 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
 
 def against_staging(builder: Builder, product: Product) -> str | None:
     """Tiles are then wider, but fewer packed bytes are in flight, and no load gathers."""
-    if not USE_UNTRIED:
-        return "it has never run on a GPU"
+    if BY_CODE[product.b.packing.code].name == "nvfp4":
+        return "its many scales unpack faster in registers"
     if product.gather is not None and not against_gathering(builder, product, "hopper"):
         return "a gathering load saves more"
-    least = max(
-        STAGE_ROWS * product.experts, 192 * 66 * hopper.TILE_FEATURES // max(product.width, 1)
-    )
+    # A whole tile for each expert, and for each of the 66 clusters.
+    least = 192 * max(product.experts, 66 * hopper.TILE_FEATURES // max(product.width, 1))
     return None if builder.rows_pass(lambda rows: rows > least) else "the rows are too few"
 
 
 def depth_splits(builder: Builder, product: Product) -> int:
-    """For a dense quantised product on hopper: as many as give its 66 clusters a tile each."""
-    if not USE_UNTRIED or builder.deterministic or builder.rows_pass(lambda n: n <= SPLIT_ROWS):
-        return 1
+    """For a dense quantised product on hopper: as many as give its 66 clusters a tile each.
+
+    The warp-level kernel is faster for few rows, a short depth or few features.
+    """
     columns = -(-product.width // hopper.TILE_FEATURES)
-    for splits in range(min(product.depth // SPLIT_DEPTH, 8), 1, -1):
-        most = 66 // (columns * splits) * 128
-        if builder.rows_pass(partial(operator.ge, most)):
-            return splits
+    if builder.deterministic or product.depth < 4096 or columns < 8:
+        return 1
+    for splits in range(min(product.depth // 1024, 8), 1, -1):
+        if builder.rows_pass(partial(operator.ge, 66 // (columns * splits) * 128)):
+            return splits if builder.rows_pass(lambda rows: rows > 32) else 1
     return 1
 
 
 def against_vendor_training(builder: Builder, product: Product) -> str | None:
     """Against the library's epilogues for a GELU's input and derivative, and a bias's gradient."""
-    if builder.machine.sm == 90:
-        return "on Hopper they slow a product by more than a pass costs"
+    if builder.machine.sm == 90 and isinstance(product.epilogue, Differentiate):
+        return "on Hopper the library runs it as a pass, which is slower than ours"
     if builder.rows_pass(lambda rows: rows < 16):
         return "the library may have none for so few rows"
     return None

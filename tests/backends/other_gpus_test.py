@@ -50,7 +50,8 @@ def test_a_t4s_products(pretend, steps, dtype, sizes, k, n, mode):
     pretend(75)
     target = Target(None, "cuda", dtype)
     inputs = [*operands(target, mode, sizes, k, n, unused=3)]
-    inputs += [target.randn(len(sizes), n)] * (mode != "trans_a")
+    # In fp32 a bias's gradient is a sum in order, which the contract excepts.
+    inputs += [target.randn(len(sizes), n)] * (mode != "trans_a" and dtype == FP16)
     assert_matches(
         lambda a, b, bias=None: gmm(a, b, target.sizes(sizes), bias=bias, **flags(mode)),
         lambda a, b, bias=None: reference_gmm(a, b, sizes, mode, bias),

@@ -211,19 +211,28 @@ def test_fp8_takes_the_librarys_epilogues_with_wider_companions(out_dtype):
 @gpu
 @has_fp8
 @pytest.mark.parametrize("amax", [False, True])
-def test_an_fp8_aux_has_a_scale_and_a_peak(amax):
-    a, b, bias = narrow(70, 64, dtype=E4M3), narrow(64, 128, dtype=E4M3), randn(128)
-    options = {"epilogue": "GELU_AUX_BIAS", "bias": bias, "out_dtype": E4M3, "aux_dtype": E4M3}
+@pytest.mark.parametrize("addend", [None, "bias", "c"])
+def test_an_fp8_aux_has_a_scale_and_a_peak(amax, addend):
+    a, b, row = narrow(70, 64, dtype=E4M3), narrow(64, 128, dtype=E4M3), randn(128).half()
+    options = {"epilogue": "GELU_AUX" + "_BIAS" * (addend == "bias"), "aux_amax": amax}
+    options |= {"out_dtype": E4M3, "aux_dtype": E4M3} | ({addend: row} if addend else {})
     for size in (0.2, 0.02):  # so that a peak left from before would show
-        out, aux = matmul(
-            a, b, scale_a=scalar(size), scale_aux=scalar(4.0), aux_amax=amax, **options
-        )
-        pre = size * a.double() @ b.double() + bias
+        out, aux = matmul(a, b, scale_a=scalar(size), scale_aux=scalar(4.0), **options)
+        pre = size * a.double() @ b.double() + (row if addend else 0)
         assert_close(out, F.gelu(pre, approximate="tanh"), 0.07)
         assert aux["gelu_aux"].dtype == E4M3
         assert_close(aux.pop("gelu_aux"), 4 * pre, 0.07)
         peak = {"gelu_aux_amax": pre.abs().max().float()} if amax else {}
         torch.testing.assert_close(aux, peak, rtol=0.01, atol=0)
+
+
+@gpu
+@has_fp8
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_an_fp8_result_takes_a_wider_c(dtype):
+    a, b, c = narrow(64, 64, dtype=E4M3), narrow(64, 128, dtype=E4M3), randn(64, 128).to(dtype)
+    out = matmul(a, b, c, scale_a=scalar(0.02), out_dtype=E4M3)
+    assert_close(out, 0.02 * a.double() @ b.double() + c, 0.07)
 
 
 @gpu

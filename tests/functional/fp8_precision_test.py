@@ -271,7 +271,9 @@ def test_one_token_follows_the_recipe_in_two_launches(target, kind, size, steps)
     w = torch.rand(1, 3, device="cuda") / max(size, 1e-3)
     found = moe(x, ids, w, up, down, precision="fp8")
     assert steps == ["few_slots.up", "few_slots.down"]
-    assert error(found, moe(x, ids, w, up, down, precision="fp8", backend="torch")) < 0.025
+    # They do not round the pre-activation, so some of the activation's FP8 values differ.
+    expected = moe(x, ids, w, up, down, precision="fp8", backend="torch")
+    assert error(found, expected) < (0.035 if size > 1 else 0.025)
 
 
 @on_hopper

@@ -268,8 +268,9 @@ def test_moe_has_a_second_derivative(target, index):
 @pytest.mark.parametrize("activation", ["swiglu", swiglu])
 @pytest.mark.parametrize("format", [None, "mxfp4"])
 def test_adapters(target, rank, activation, format, monkeypatch):
-    if format and target.backend in ("grouped_mm", "blaslt"):
-        pytest.skip(f"{target.backend} takes no QuantizedWeight")
+    is_wide = target.backend == "cutlass" and target.dtype == torch.float32
+    if format and (is_wide or target.backend in ("grouped_mm", "blaslt")):
+        pytest.skip(f"{target.backend} takes no QuantizedWeight in {target.dtype}")
     monkeypatch.setenv("GROUPED_GEMM_BACKEND", target.backend)
     (ids, w), (up, down, *biases) = routing(target, 150, 3), weights(target)
     up, down = (quantize(x, format) if format else x for x in (up, down))

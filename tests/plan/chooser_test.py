@@ -20,7 +20,6 @@ from support import (
     flags,
     operands,
     reference_gmm,
-    set_rule,
 )
 
 GPUS = [70, 75, 80, 86, 89, 90, 100, 103, 120]
@@ -239,11 +238,9 @@ def test_a_quantised_linear_with_every_option_is_one_launch(sm, rows):
         (8192, ["hopper.staged"]),
     ],
 )
-def test_the_untried_kernels_run_only_when_asked_for(rows, launches, monkeypatch):
+def test_a_quantised_linear_takes_the_kernel_that_suits_its_rows(rows, launches):
     torch.use_deterministic_algorithms(False)
     call = partial(linear, meta(rows, 4096), quantize(meta(4096, 4096), "int4"))
-    assert names(plans(gpu(90), call)[0]) in (["cutlass.quantized"], ["hopper.quantized"])
-    set_rule(monkeypatch, "USE_UNTRIED", True)
     assert names(plans(gpu(90), call)[0]) == launches
 
 

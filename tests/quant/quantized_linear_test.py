@@ -88,7 +88,7 @@ def test_every_ending(target, steps, leading, n, activation, bias, residual, rel
 @pytest.mark.parametrize(("format", "group_size"), FORMATS)
 @pytest.mark.parametrize(("rows", "n", "k"), [(128, 520, 4096), (70, 24, 2912), (300, 256, 1056)])
 def test_few_tiles_split_the_depth(target, format, group_size, rows, n, k, steps, monkeypatch):
-    set_rule(monkeypatch, "USE_UNTRIED", True)
+    set_rule(monkeypatch, "depth_splits", lambda _, product: product.depth // 512)
     scales = 2 ** torch.linspace(-2, 0, k, device="cuda") * torch.rand(n, 1, device="cuda")
     weight = quantize(
         (target.randn(n, k, scale=k**-0.5) * scales).to(target.dtype), format, group_size

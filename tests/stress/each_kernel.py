@@ -156,7 +156,8 @@ def serving(dtype):
         for backend in BACKENDS:
             ending = {"residual": randn(3, 40, dtype=dtype), "final_relu": True, "backend": backend}
             linear(x[:3], weight, ending["residual"], **ending)
-        linear(x, weight)
+        with with_rule("depth_splits", 2):
+            linear(x, weight)
         with with_rule("against_staging", None):
             moe(*routed, up, down, backend=BACKENDS[-1])
 
@@ -186,7 +187,6 @@ def training(dtype):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    _rules.USE_UNTRIED = sys.argv[1] == "serving"
     Builder.launch = announcing_tma_stores(Builder.launch)
     part, dtype = sys.argv[1:]
     globals()[part](getattr(torch, dtype))

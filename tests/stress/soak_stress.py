@@ -332,7 +332,7 @@ def run_problem(seed, arena):
     staging = _rules.against_staging if seed % 5 < 3 else lambda *_: None
     with (
         mock.patch.object(_rules, "against_staging", staging),
-        mock.patch.multiple(_rules, SPLIT_DEPTH=64, USE_UNTRIED=True),
+        mock.patch.object(_rules, "depth_splits", lambda *_: 1 + seed % 7 // 3),
         arena.serving_allocations(),
         mock.patch.object(_plan, "_runs", runs),
         mock.patch.object(_rules, "against_small_dense", small),

@@ -228,10 +228,11 @@ void Plan::run(const Matmul& matmul, void* workspace, GPU(Stream_t) stream) {
   const Scalar beta(matmul.c.data ? matmul.finish.beta : 0, matmul.a.dtype);
   // cuBLASLt refuses a c of another type at the output's address, and hipBLASLt a null one.
   const Stack c = addend(kHip, matmul);
-  check(BLAS_CALL(LtMatmul)(
-            handle_, operation_.get(), &alpha, matmul.b.data, b_.get(), matmul.a.data, a_.get(),
-            &beta, kHip || c.dtype == matmul.out.dtype ? c.data : nullptr, c_.get(),
-            matmul.out.data, out_.get(), &algorithm_, workspace, matmul.workspace_bytes, stream),
+  check(BLAS_CALL(LtMatmul)(handle_, operation_.get(), &alpha, matmul.b.data, b_.get(),
+                            matmul.a.data, a_.get(), &beta,
+                            kHip || matmul.c.data || c.dtype == matmul.out.dtype ? c.data : nullptr,
+                            c_.get(), matmul.out.data, out_.get(), &algorithm_, workspace,
+                            matmul.workspace_bytes, stream),
         "the matmul");
 }
 

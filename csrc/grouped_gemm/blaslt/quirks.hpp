@@ -25,12 +25,13 @@ inline bool splits_batch(bool hip, const Matmul& matmul) {
 }
 
 // Without a c, the library still wants one described. Beside an FP8 result, cuBLASLt wants it in 16
-// bits, and hipBLASLt, as always, of the result's type.
+// bits, and hipBLASLt, as always, of the result's type. An FP8 auxiliary output needs fp16.
 inline Stack addend(bool hip, const Matmul& matmul) {
   if (matmul.c.data) return matmul.c;
   Stack c = matmul.out;
-  if (!hip && size_of(c.dtype) == 1)
-    c.dtype = matmul.bias.data ? matmul.bias.dtype : DType::kBFloat16;
+  if (hip || size_of(c.dtype) > 1) return c;
+  const DType usual = matmul.aux.dtype == DType::kE4M3 ? DType::kFloat16 : DType::kBFloat16;
+  c.dtype = matmul.bias.data ? matmul.bias.dtype : usual;
   return c;
 }
 
