@@ -10,8 +10,10 @@ from grouped_gemm.steps import ROWS, Builder, Value
 
 def host_may_check(values: Tensor) -> bool:
     """Whether to check `values` here. Otherwise a bad one stops a kernel."""
+    if not values.is_cuda:
+        return True
     blocking = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-    return not values.is_cuda or (blocking and not torch.cuda.is_current_stream_capturing())
+    return blocking and not torch.cuda.is_current_stream_capturing()
 
 
 def prepare(
@@ -53,7 +55,7 @@ def zero_unused(matrix: Tensor, sizes: Tensor) -> Tensor:
 
 
 def _check_sizes(sizes: Tensor, rows: int) -> None:
-    values = sizes.tolist() if sizes.is_cpu or host_may_check(sizes) else []
+    values = sizes.tolist() if host_may_check(sizes) else []
     if min(values, default=0) < 0:
         index = values.index(min(values))
         raise ValueError(f"batch_sizes[{index}] is {values[index]}; expected 0 or more")

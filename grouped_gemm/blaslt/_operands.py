@@ -27,9 +27,11 @@ def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     # It sums an operand for a bias gradient only if K is that operand's outer dimension.
     a = stack(a, call.epilogue == "BGRADA" or layout.is_transposed(a.stride()))
     b = stack(b, call.epilogue != "BGRADB" and layout.is_transposed(b.stride()))
-    *shapes, last = call.outputs()
-    amax = a.new_zeros(last[0], dtype=last[1]) if call.aux_amax else None
-    outputs = [layout.empty(a, *each) for each in (shapes if call.aux_amax else [*shapes, last])]
+    layouts, amax = list(call.outputs()), None
+    if call.aux_amax:
+        shape, dtype = layouts.pop()
+        amax = a.new_zeros(shape, dtype=dtype)
+    outputs = [layout.empty(a, *each) for each in layouts]
     out, c, bias, aux = outputs[0], call.c, call.bias, call.aux
     for name, output in zip(epilogues.find(call.epilogue).returns, outputs[1:], strict=True):
         aux, bias = (output, bias) if epilogues.is_matrix(name) else (aux, output)

@@ -14,13 +14,14 @@ class DenseChooser:
     def multiply(self, product: Product) -> bool:
         """Returns False, with nothing done, if the epilogue must be a step of its own."""
         builder, a = self.builder, product.a
-        not_ours = self._against_any(product) or self._against_ours(product)
+        neither = self._against_any(product)
+        not_ours = neither or self._against_ours(product)
         if product.epilogue is None:
             refused = builder.refused("blaslt", not_ours or dense.vendor_refusal(product))
             (dense.by_torch if refused else dense.by_vendor)(builder, product)
             return True
         reason = (
-            self._against_any(product)
+            neither
             or (self.forced == "torch" and "the back end is torch")
             or rules.against_16_bit_kernels(self.machine, a.dtype)
             or blaslt.refusal(product, self.machine)

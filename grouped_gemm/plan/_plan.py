@@ -34,8 +34,9 @@ class Plan(NamedTuple):
         spec: Spec, builder: Builder, outputs: Sequence[Value | None], warnings: list[str]
     ) -> "Plan":
         results = [x and x.buffer for x in outputs]
-        _lend_outputs(builder, [x for x in results if x is not None])
-        stages = list(_stages(builder, [x for x in results if x is not None]))
+        kept = [x for x in results if x is not None]
+        _lend_outputs(builder, kept)
+        stages = list(_stages(builder, kept))
         rows, buffers = builder.row_range, builder.buffers
         return Plan(spec, rows, buffers, stages, results, builder.notes, warnings)
 
@@ -91,13 +92,18 @@ def _lend_outputs(builder: Builder, outputs: list[int]) -> None:
             ):
                 continue
             if builder.rows_pass(partial(operator.ge, _size(host) // max(_size(guest), 1))):
-                for step in steps[first : last + 1]:
-                    assert isinstance(step, Launch)
-                    for name, view in step.arguments.items():
-                        if isinstance(view, Value) and view.buffer == guest.buffer:
-                            step.arguments[name] = view._replace(buffer=host.buffer)
+                _move(steps[first : last + 1], guest.buffer, host.buffer)
                 guests.remove(guest)
                 break
+
+
+def _move(launches: list[Launch | Run], source: int, target: int) -> None:
+    """Points the launches' views of one buffer at another."""
+    for step in launches:
+        assert isinstance(step, Launch)
+        for name, view in step.arguments.items():
+            if isinstance(view, Value) and view.buffer == source:
+                step.arguments[name] = view._replace(buffer=target)
 
 
 def _is_fixed(x: Value) -> bool:

@@ -83,7 +83,7 @@ def against_gathering(builder: Builder, product: Product, backend: str) -> str |
 
 
 def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
-    """Its MMAs are faster, but it never splits K, and only one warpgroup unpacks at a time."""
+    """Its MMAs are faster, but a tile takes all of K, and one warpgroup unpacks at a time."""
     if builder.deterministic:
         return None
     experts, columns = product.experts, -(-product.width // hopper.TILE_FEATURES)
