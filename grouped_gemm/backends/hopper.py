@@ -13,6 +13,7 @@ from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 READS_SIZES_ON_HOST = False
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 TILE_FEATURES = 256  # of a cluster
+GATHERED_BYTES = 2**36  # that a gathering load can address
 
 
 def unavailability(machine: Machine) -> str | None:
@@ -24,8 +25,6 @@ def unavailability(machine: Machine) -> str | None:
 def refusal(product: Product, machine: Machine) -> str | None:
     step, dtype = product.epilogue, product.a.dtype
     if product.gather is not None:
-        if product.staged:
-            return "the warps that would gather unpack the weights"
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
         if (product.a.padding and not product.fp8) or product.depth == 0:
@@ -56,7 +55,7 @@ def lower(builder: Builder, product: Product) -> None:
         product = product if product.row_scales else fp8.cast_rows(builder, product)
         more["row_scales"] = product.row_scales
     elif isinstance(product.b, Quantized):
-        name, usable = "staged" if product.staged else "quantized", not product.accumulate
+        name, usable = "quantized", not product.accumulate
         product = quantized.with_input(builder, product)
     else:
         name, usable = _kernel(product), True
@@ -72,11 +71,6 @@ def lower_in_splits(builder: Builder, product: Product, splits: int) -> None:
     bare = quantized.with_input(builder, product)._replace(out=parts, bias=None)
     builder.launch("hopper.quantized", **arguments.of_product(bare), splits=splits)
     builder.launch("hopper.add_splits", a=parts, splits=splits, bias=product.bias, out=product.out)
-
-
-def can_stage(product: Product) -> bool:
-    plain = product.out.dtype == product.a.dtype and product.ending is None and not product.fp8
-    return isinstance(product.b, Quantized) and plain
 
 
 def can_split(product: Product) -> bool:

@@ -264,9 +264,6 @@ class Chooser:
         if is_quantized and not product.b.transposed and name != "torch":
             return self._multiply_in_slices(product)
         backend = BACKENDS[name]
-        if name == "hopper" and hopper.can_stage(product):
-            reason = rules.against_staging(builder, product)
-            product = product._replace(staged=not builder.refused("unpacking in the stage", reason))
 
         void = builder.is_empty(product.out) or product.depth == 0 or builder.is_empty(product.b)
         nothing = "there is nothing to multiply" if void else None

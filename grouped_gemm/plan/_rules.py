@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from grouped_gemm.backends import BACKENDS, hopper
-from grouped_gemm.quant.formats import BY_CODE, DEPTH_UNIT
+from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
@@ -76,6 +76,10 @@ def against_gathering(builder: Builder, product: Product, backend: str) -> str |
     """
     if backend != "hopper" and isinstance(product.b, Quantized):  # the warp-level kernel
         return None
+    tokens = product.a
+    apart = max((*tokens.strides[:1], product.depth + 8)) * tokens.dtype.itemsize
+    if not builder.rows_pass(lambda rows: rows * apart < hopper.GATHERED_BYTES):
+        return "the tokens may span 64 GiB"
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
         return None
@@ -92,17 +96,6 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
         return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
 
     return None if builder.rows_pass(fills_it) else "the warp-level kernel is faster for few rows"
-
-
-def against_staging(builder: Builder, product: Product) -> str | None:
-    """Tiles are then wider, but fewer packed bytes are in flight, and no load gathers."""
-    if BY_CODE[product.b.packing.code].name == "nvfp4":
-        return "its many scales unpack faster in registers"
-    if product.gather is not None and not against_gathering(builder, product, "hopper"):
-        return "a gathering load saves more"
-    # A whole tile for each expert, and for each of the 66 clusters.
-    least = 192 * max(product.experts, 66 * hopper.TILE_FEATURES // max(product.width, 1))
-    return None if builder.rows_pass(lambda rows: rows > least) else "the rows are too few"
 
 
 def depth_splits(builder: Builder, product: Product) -> int:

@@ -87,7 +87,6 @@ class Product(NamedTuple):
     adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
     ending: Ending | None = None
     column_sums: Value | None = None  # [K], which receives a's, if trans_a and the product is dense
-    staged: bool = False  # hopper unpacks a quantised b into shared memory, and not into registers
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
     row_scales: Value | None = None  # [M], once they are
 

@@ -70,6 +70,11 @@ def test_rows_are_shared_evenly_among_the_fewest_tiles(host_code):
     assert [tile.width for tile in tiles] == [160, 128, 96, 160, 128, 128]
 
 
+@pytest.mark.parametrize(("rows", "width"), [(256, 64), (512, 128), (1024, 256), (1280, 160)])
+def test_a_dense_products_tiles_narrow_to_fill_its_waves(host_code, rows, width):
+    assert host_code.best_width(rows, 4096, 66) == width
+
+
 @given(st.integers(1, 4000))
 def test_a_tile_knows_its_place_in_its_group(host_code, rows):
     tiles = schedule(host_code, False, [rows], rows, 8, 8)

@@ -68,6 +68,11 @@ extern "C" int column_tile(int size, int column, int width) {
       {0, 0, size, 0, column, width, 0, 0});
 }
 
+extern "C" int best_width(int rows, int features, int clusters) {
+  using Config = KernelConfig<short, short, Product::kWeightsNK, Operand::kNone, Format::kInt4>;
+  return Tiling<Config>{{1, rows, features}}.best_width(clusters);
+}
+
 // Writes tiles first, first + stride, ... and returns their number; -1 where the kernel would trap.
 extern "C" int schedule(int ragged_depth, const int64_t* sizes, int groups, int rows, int features,
                         int shared, int skip_zero_tiles, int first, int stride, Tile* tiles) {

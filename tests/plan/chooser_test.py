@@ -130,6 +130,16 @@ def test_wide_experts_gather_by_a_pass_unless_the_rows_are_few():
     assert "gather" not in forward + backward
 
 
+def test_tokens_that_span_64_gib_gather_by_a_pass():
+    def gathers_by_a_pass(stride):
+        x, ids = meta(1024, stride)[:, :256], meta(1024, 1, dtype=torch.int64)
+        call = partial(moe, x, ids, meta(1024, 1), meta(8, 512, 256), meta(8, 256, 256))
+        return "gather" in names(plans(gpu(90), call)[0])
+
+    assert gathers_by_a_pass(2**25)
+    assert not gathers_by_a_pass(2**25 - 16)
+
+
 @pytest.mark.parametrize("sm", [80, 86, 89, 90, 120])
 @pytest.mark.parametrize("format", [None, "int4"])
 @pytest.mark.parametrize("tokens", [1, 4096])
@@ -235,7 +245,7 @@ def test_a_quantised_linear_with_every_option_is_one_launch(sm, rows):
     [
         (16, ["cutlass.quantized"]),
         (128, ["hopper.quantized", "hopper.add_splits"]),
-        (8192, ["hopper.staged"]),
+        (8192, ["hopper.quantized"]),
     ],
 )
 def test_a_quantised_linear_takes_the_kernel_that_suits_its_rows(rows, launches):

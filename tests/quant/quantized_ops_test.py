@@ -169,18 +169,18 @@ def test_edge_any_shape(target, sizes, k, n, format, group_size):
 @each_format
 @pytest.mark.parametrize(("group_size", "symmetric"), [(None, True), (32, False), (128, True)])
 @pytest.mark.parametrize(("n", "k", "activation"), [(288, 1096, "swiglu"), (40, 72, None)])
-def test_unpacking_in_the_stage_gives_the_same_bits(
-    target, format, group_size, symmetric, n, k, activation, monkeypatch, steps
+def test_a_row_has_the_same_bits_in_a_tile_of_any_width(
+    target, format, group_size, symmetric, n, k, activation
 ):
-    sizes, options = [700, 0, 1, 161, 95], {"group_size": group_size, "symmetric": symmetric}
-    weight, bias = make_weight(target, 5, n, k, format=format, **options), target.randn(5, n)
-    a, results = target.randn(sum(sizes) + 3, k), []
-    for refusal in ("the test says so", None):
-        set_rule(monkeypatch, "against_staging", lambda *_, refusal=refusal: refusal)
-        options = {"bias": bias, "activation": activation, "backend": "hopper"}
-        results.append(gmm(a, weight, target.sizes(sizes), trans_b=True, **options))
-    assert steps == ["hopper.quantized", "hopper.staged"]
-    assert_same(*results)
+    sizes = [700, 0, 1, 33, 95, 128, 130, 161, 223, 256]
+    options = {"format": format, "group_size": group_size, "symmetric": symmetric}
+    weight, bias = make_weight(target, 10, n, k, **options), target.randn(10, n)
+    ours = partial(gmm, trans_b=True, bias=bias, activation=activation, backend="hopper")
+    a, counts = target.randn(sum(sizes) + 3, k), target.sizes(sizes)
+    actual = ours(a, weight, counts)
+    torch.testing.assert_close(actual, ours(a, weight.dequantize(), counts), rtol=0.03, atol=0.03)
+    lasts = counts.cumsum(0)[counts > 0] - 1
+    assert_same(ours(a[lasts], weight, counts.clamp(max=1)), actual[lasts])
 
 
 @each_kernel

@@ -35,7 +35,6 @@ def announcing_tma_stores(launch):
         by_tma = name in (
             "hopper.product",
             "hopper.quantized",
-            "hopper.staged",
             "hopper.fp8_product",
         )
         by_tma &= not arguments.get("accumulate")
@@ -144,7 +143,7 @@ def fp8(dtype):
 
 @torch.no_grad()
 def serving(dtype):
-    """Each format through the kernels for few slots, an ending, a split depth and the stage."""
+    """Each format through the kernels for few slots, an ending, a split depth and a gather."""
     for format, group_size in ("int4", 32), ("mxfp4", None), ("nvfp4", None), ("fp8", 128):
         *routed, up, down = layer_inputs(100, 3, dtype)
         up, down = (quantize(w, format, group_size) for w in (up, down))
@@ -158,8 +157,7 @@ def serving(dtype):
             linear(x[:3], weight, ending["residual"], **ending)
         with with_rule("depth_splits", 2):
             linear(x, weight)
-        with with_rule("against_staging", None):
-            moe(*routed, up, down, backend=BACKENDS[-1])
+        moe(*routed, up, down, backend=BACKENDS[-1])
 
 
 def training(dtype):

@@ -29,14 +29,11 @@ class Activate {
         activation_(activation),
         tile_(tile),
         end_(end),
-        next_weight_(load_weight(row)) {}
+        weights_{load_weight(row), load_weight(row + kRowsAtOnce)} {}
 
-  __device__ static void prefetch(const Params&, const Tile&) {}
-
-  __device__ __forceinline__ void operator()(int row, const Vector (&pre)[2]) {
-    if (row >= end_) return;
-    const float weight = next_weight_;
-    next_weight_ = load_weight(row + kRowsAtOnce);
+  __device__ __forceinline__ void operator()(int row, int turn, const Vector (&pre)[2]) {
+    const float weight = weights_[turn];
+    weights_[turn] = load_weight(row + Staging::kRows);
     const Gate gate = activation_.gate;
     const bool paired = activation_.paired();
     const int lane = kVector * row_lane(), paired_column = tile_.feature / 2 + lane;
@@ -45,7 +42,8 @@ class Activate {
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
       columns[slab] = params_.slabs.feature(tile_, slab) + lane;
-      inside[slab] = paired ? paired_column < params_.out.width : columns[slab] < params_.pre.width;
+      inside[slab] = row < end_ && (paired ? paired_column < params_.out.width
+                                           : columns[slab] < params_.pre.width);
       params_.pre.store_if(inside[slab], row, columns[slab], pre[slab]);
     }
 
@@ -126,7 +124,7 @@ class Activate {
   const Activation& activation_;
   const Tile& tile_;
   int end_;
-  float next_weight_;  // loaded a row ahead, to hide the latency
+  float weights_[kRowTurns];  // loaded ahead, to hide the latency
 };
 
 }  // namespace grouped_gemm

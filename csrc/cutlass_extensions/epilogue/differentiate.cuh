@@ -27,76 +27,78 @@ class Differentiate {
                            int row, int end)
       : params_(params),
         activation_(activation),
-        feature_(tile.feature),
+        feature_(tile.feature + kVector * row_lane()),
         end_(end),
-        next_(load(row)) {}
-
-  __device__ static void prefetch(const Params& params, const Tile& tile) {
-    const Gate gate = params.activation.gate;
-    prefetch_rows(params.pre_map, tile, gate == Gate::kNone ? 2 : 4, [&](int box) {
-      if (gate == Gate::kInterleaved) return 2 * tile.feature + box * kSlab;
-      return tile.feature + box % 2 * kSlab + box / 2 * params.scaled.width;
+        sums_(params.partial_sums + tile.feature / (2 * kSlab) * params.rows) {
+    const int width = params.scaled.width;
+    prefetch_rows(params.pre_map, tile, gate() == Gate::kNone ? 2 : 4, [&](int box) {
+      if (gate() == Gate::kInterleaved) return 2 * tile.feature + box * kSlab;
+      return tile.feature + box % 2 * kSlab + box / 2 * width;
     });
+#pragma unroll
+    for (int turn = 0; turn < kRowTurns; ++turn) load(row + turn * kRowsAtOnce, ahead_[turn]);
   }
 
-  __device__ __forceinline__ void operator()(int row, const Vector (&grad)[2]) {
-    const Loaded now = next_;
-    next_ = load(row + kRowsAtOnce);
-    float sum = 0;
+  __device__ __forceinline__ void operator()(int row, int turn, const Vector (&grad)[2]) {
+    Loaded& loaded = ahead_[turn];
+    const float weight = loaded.weight;
+    Floats xs[2], ups[2];
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
-      sum += finish(row, slab, grad[slab], now.pre[slab], now.weight);
+      Vector x = loaded.pre[slab][0], up = loaded.pre[slab][1];
+      if (gate() == Gate::kInterleaved) deinterleave(x, up);
+      x.to<Element>(xs[slab]);
+      up.to<Element>(ups[slab]);
     }
+    load(row + Staging::kRows, loaded);  // before the stores, which no load may pass
+    float sum = 0;
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab)
+      sum += finish(row, slab, grad[slab], xs[slab], ups[slab], weight);
 #pragma unroll
     for (int distance = 1; distance < kRowLanes; distance *= 2) {
       sum += __shfl_xor_sync(~0u, sum, distance);
     }
-    if (row_lane() == 0 && inside(row, 0)) {
-      params_.partial_sums[feature_ / (2 * kSlab) * params_.rows + row] = sum;
-    }
+    if (row_lane() == 0 && inside(row, 0)) sums_[row] = sum;
   }
 
  private:
   struct Loaded {
-    Vector pre[2][2];  // for each slab, the gate and up, or 16 interleaved values
-    float weight;
+    Vector pre[2][2] = {};  // for each slab, the gate and up, or 16 interleaved values
+    float weight = 1;
   };
 
   __device__ Gate gate() const { return activation_.gate; }
-  __device__ int feature(int slab) const { return feature_ + slab * kSlab + kVector * row_lane(); }
   __device__ bool inside(int row, int slab) const {
-    return row < end_ && feature(slab) < params_.scaled.width;
+    return row < end_ && feature_ + slab * kSlab < params_.scaled.width;
   }
 
-  __device__ int pre_column(int feature, int part) const {
-    if (gate() == Gate::kInterleaved) return 2 * feature + part * kVector;
-    return feature + (part != (params_.activation.gate == Gate::kUpFirst)) * params_.scaled.width;
-  }
-
-  __device__ __forceinline__ Loaded load(int row) const {
-    Loaded loaded = {};
-#pragma unroll
-    for (int slab = 0; slab < 2; ++slab) {
-      const bool loads = inside(row, slab);
-      loaded.pre[slab][0] = params_.pre.load_if(loads, row, pre_column(feature(slab), 0));
-      if (gate() != Gate::kNone) {
-        loaded.pre[slab][1] = params_.pre.load_if(loads, row, pre_column(feature(slab), 1));
-      }
+  // Of one of this thread's vectors, in a matrix of pre's shape.
+  __device__ __forceinline__ uint16_t* place(const Rows& matrix, int row, int slab,
+                                             int part) const {
+    if (gate() == Gate::kInterleaved) {
+      return matrix.at(row, 2 * feature_) + 2 * slab * kSlab + part * kVector;
     }
-    loaded.weight = params_.row_weights && row < end_ ? params_.row_weights[row] : 1;
-    return loaded;
+    const bool is_second = part != (params_.activation.gate == Gate::kUpFirst);
+    return matrix.at(row, feature_ + is_second * params_.scaled.width) + slab * kSlab;
+  }
+
+  __device__ __forceinline__ void load(int row, Loaded& loaded) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int slab = i / 2, part = i % 2;
+      load_if(inside(row, slab) && (part == 0 || gate() != Gate::kNone),
+              place(params_.pre, row, slab, part), loaded.pre[slab][part]);
+    }
+    if (params_.row_weights && row < end_) loaded.weight = params_.row_weights[row];
   }
 
   // Writes one vector's results, and returns its part of grad_s. Past the last feature the
   // inputs are zeros, so only the stores need a condition.
-  __device__ __forceinline__ float finish(int row, int slab, const Vector& grad,
-                                          const Vector (&pre)[2], float weight) const {
-    Vector x = pre[0], up = pre[1];
-    if (gate() == Gate::kInterleaved) deinterleave(x, up);
-    Floats grads, xs, ups, ys, dx, dup;
+  __device__ __forceinline__ float finish(int row, int slab, const Vector& grad, const Floats& xs,
+                                          const Floats& ups, float weight) const {
+    Floats grads, ys, dx, dup;
     grad.to<Element>(grads);
-    x.to<Element>(xs);
-    up.to<Element>(ups);
     activation_.apply(xs, ups, ys, dx, dup);
 
     float sum = 0;
@@ -107,21 +109,21 @@ class Differentiate {
       dx[i] *= weight * grads[i];
       dup[i] *= weight * grads[i];
     }
-    const int feature = this->feature(slab);
     const bool stores = inside(row, slab);
-    params_.scaled.store_if(stores, row, feature, Vector::from<Element>(ys));
-    x = Vector::from<Element>(dx);
-    up = Vector::from<Element>(dup);
+    store_if(stores && params_.scaled.data, params_.scaled.at(row, feature_) + slab * kSlab,
+             Vector::from<Element>(ys));
+    Vector x = Vector::from<Element>(dx), up = Vector::from<Element>(dup);
     if (gate() == Gate::kInterleaved) interleave(x, up);
-    params_.grad_pre.store_if(stores, row, pre_column(feature, 0), x);
-    if (gate() != Gate::kNone) params_.grad_pre.store_if(stores, row, pre_column(feature, 1), up);
+    store_if(stores, place(params_.grad_pre, row, slab, 0), x);
+    store_if(stores && gate() != Gate::kNone, place(params_.grad_pre, row, slab, 1), up);
     return sum;
   }
 
   const Params& params_;
   const Activation& activation_;
   int feature_, end_;
-  Loaded next_;  // loaded a row ahead, to hide the latency
+  float* sums_;
+  Loaded ahead_[kRowTurns];
 };
 
 }  // namespace grouped_gemm

@@ -21,22 +21,19 @@ class DifferentiateDense {
     float* partial_sums;  // a row from each warp of each tile: [4 ceil(rows / 192), I]
   };
 
-  __device__ static void prefetch(const Params& params, const Tile& tile) {
-    prefetch_rows(params.pre_map, tile, 2, [&](int box) { return tile.feature + box * kSlab; });
-  }
-
   __device__ DifferentiateDense(const Params& params, const Activation& activation,
                                 const Tile& tile, int row, int end)
       : params_(params),
         activation_{activation.function, Gate::kNone, activation.alpha, INFINITY, 0},
         tile_(tile),
         end_(end),
-        ahead_{load(row), load(row + kRowsAtOnce)} {}
+        ahead_{load(row), load(row + kRowsAtOnce)} {
+    prefetch_rows(params.pre_map, tile, 2, [&](int box) { return tile.feature + box * kSlab; });
+  }
 
-  __device__ __forceinline__ void operator()(int row, const Vector (&grad)[2]) {
-    const Loaded now = ahead_[0];
-    ahead_[0] = ahead_[1];
-    ahead_[1] = load(row + 2 * kRowsAtOnce);
+  __device__ __forceinline__ void operator()(int row, int turn, const Vector (&grad)[2]) {
+    const Loaded now = ahead_[turn];
+    ahead_[turn] = load(row + Staging::kRows);
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
       Floats grads, xs, dx, unused[2];
@@ -93,7 +90,7 @@ class DifferentiateDense {
   const Activation activation_;
   const Tile& tile_;
   int end_;
-  Loaded ahead_[2];
+  Loaded ahead_[kRowTurns];
   Floats sums_[2] = {};
 };
 

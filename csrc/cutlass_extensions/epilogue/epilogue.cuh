@@ -1,6 +1,8 @@
 // What happens to a finished tile: add the expert's bias, if there is one, and hand it to a Store.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "cutlass_extensions/epilogue/staging.cuh"
 #include "cutlass_extensions/kernel/turns.cuh"
 #include "cutlass_extensions/mainloop/accumulator.cuh"
@@ -29,11 +31,6 @@ class Epilogue {
   __device__ Epilogue(Staging& staging, int consumer)
       : staging_(staging), consumer_(consumer), turns_(consumer) {}
 
-  // Called before the tile's product.
-  __device__ static void prefetch(const Params& params, const Tile& tile) {
-    Store::prefetch(params.store, tile);
-  }
-
   // The part that is compiled for each width.
   template <class Acc>
   __device__ __forceinline__ void begin(const Params& params, const Part& tile, Acc& acc,
@@ -41,13 +38,18 @@ class Epilogue {
     if constexpr (Config::kRagged == Ragged::kRows) {
       if (params.bias.data && tile.group < params.bias.groups) add(params.bias, tile, acc);
     }
-    if constexpr (Store::kSharesBuffers) turns_.wait();
+    turns_.wait();
     Store::store(params.store, tile, acc, held, staging_, consumer_);
-    if constexpr (Store::kSharesBuffers) turns_.pass();
+    turns_.pass();
   }
 
   __device__ __forceinline__ void finish(const Params& params, const Tile& tile, const Held& held) {
     Store::store_held(params.store, tile, held, staging_, consumer_);
+  }
+
+  // Called after the last tile.
+  __device__ static void drain() {
+    if constexpr (Config::kCooperates) cute::tma_store_wait<0>();
   }
 
  private:
@@ -58,7 +60,8 @@ class Epilogue {
     float values[Acc::kSlabs][2];
 #pragma unroll
     for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
-      const int feature = bias.slabs.feature(tile, i / 2) + thread_feature() + i % 2 * 8;
+      const int feature =
+          bias.slabs.feature(tile, Acc::block_slab(i / 2)) + thread_feature() + i % 2 * 8;
       values[i / 2][i % 2] =
           static_cast<float>(row[lesser(feature, bias.features - 1) * bias.feature_stride]);
     }
@@ -67,7 +70,7 @@ class Epilogue {
 
   Staging& staging_;
   int consumer_;
-  Turns<kEpilogueTurn> turns_;
+  Turns<kEpilogueTurn, Store::kTakesTurns> turns_;
 };
 
 }  // namespace grouped_gemm

@@ -1,4 +1,5 @@
-// Starts what an epilogue will read on its way to L2, while the tile's product runs.
+// Starts what an epilogue will read on its way to L2. Before the tile's product has ended, that is
+// too early: the rows would be evicted again.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -8,15 +9,12 @@
 
 namespace grouped_gemm {
 
-// Under a longer product the rows would be evicted again, and the epilogue has time to wait.
-inline constexpr int kPrefetchDepth = 2048;
-
 // The tile's rows of up to four boxes, each 64 wide from column(box). The map is ragged, with boxes
 // as high as the widest tile.
 template <class F>
 __device__ void prefetch_rows(const CUtensorMap& map, const Tile& tile, int boxes, F column) {
   const int box = threadIdx.x % kWarpgroupThreads / 32;
-  if (tile.depth <= kPrefetchDepth && threadIdx.x % 32 == 0 && box < boxes) {
+  if (threadIdx.x % 32 == 0 && box < boxes) {
     const Window at = Window::ragged(tile);
     cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column(box), at.row + tile.column, at.z, at.w);
   }

@@ -13,40 +13,42 @@ namespace grouped_gemm {
 
 // A thread sees features 8 * row_lane() to 8 * row_lane() + 7 of each slab, in every 16th row.
 inline constexpr int kRowLanes = 8, kRowsAtOnce = kWarpgroupThreads / kRowLanes;
+inline constexpr int kRowTurns = Staging::kRows / kRowsAtOnce;
 __device__ inline int row_lane() { return threadIdx.x % kRowLanes; }
 
-// The visitor is made from (params, activation, tile, row, end), and then called with (row,
-// vectors) for each of the thread's rows in turn, by whole warps. Rows from `end` on are not the
-// tile's.
+// The visitor is made from (params, activation, tile, row, end), and then called with (row, turn,
+// vectors) for each of the thread's rows, by whole warps. Rows from `end` on are not the tile's.
+// `turn` is a constant that cycles, so that each turn can load ahead into registers of its own.
 template <class Config, class Visitor>
 struct RowStore {
   using Params = typename Visitor::Params;
   // Under a short product the epilogue sets the pace, so both consumers may be in it at once.
-  static constexpr bool kSharesBuffers = false;
+  static constexpr bool kTakesTurns = false;
+  // Consumers that hold a slab each exchange halves, so that each sees whole rows.
+  static constexpr bool kExchanges = Config::kCooperates;
+  static constexpr int kMaxRows = Config::kMaxWidth / Config::kTileConsumers;
   static_assert(Config::kRagged == Ragged::kRows && Config::kWidthStep % Staging::kRows == 0);
-
-  __device__ static void prefetch(const Params& params, const Tile& tile) {
-    Visitor::prefetch(params, tile);
-  }
 
   // The rounded tile. It frees half of the accumulator's registers for the visitor, and is the same
   // for every width, so that the visitor is compiled once.
   struct Held {
-    uint32_t pairs[Config::kSlabs][Config::kMaxWidth / 4];
+    uint32_t pairs[2][kMaxRows / 4];  // by slab, or by the consumer that it is for
     int width;
   };
 
   template <class Acc>
   __device__ __forceinline__ static void store(const Params&, const Tile&, const Acc& acc,
                                                Held& held, Staging&, int) {
-    held = {{}, Acc::kWidth};
+    constexpr int kRows = Acc::kWidth / Config::kTileConsumers;
+    held = {{}, kRows};
 #pragma unroll
-    for (int i = 0; i < Acc::kValues / 2; ++i) {
+    for (int i = 0; i < kRows / 4; ++i) {
 #pragma unroll
-      for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-        const float* values = &acc.values[slab][2 * i];
-        held.pairs[slab][i] = pack<typename Config::Element>(values[0], values[1]);
-        cute::warpgroup_fence_operand(held.pairs[slab][i]);
+      for (int part = 0; part < 2; ++part) {
+        const float* values =
+            &acc.values[!kExchanges * part][kExchanges * part * kRows / 2 + 2 * i];
+        held.pairs[part][i] = pack<typename Config::Element>(values[0], values[1]);
+        cute::warpgroup_fence_operand(held.pairs[part][i]);
       }
     }
   }
@@ -57,28 +59,32 @@ struct RowStore {
     constexpr int kBoxBytes = Staging::kRows * kLineBytes;
     char* buffer = staging.buffers[consumer];
     const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
-    const int first = tile.start + tile.column + line;
-    const int end = tile.start + lesser(tile.size, tile.column + held.width);
+    const int own = tile.column + kExchanges * consumer * held.width;
+    const int first = tile.start + own + line,
+              end = tile.start + lesser(tile.size, own + held.width);
     params.activation.specialise([&](const auto& activation) __attribute__((always_inline)) {
       Visitor visitor(params, activation, tile, first, end);
 #pragma unroll 1
-      for (int column = 0; column < held.width; column += kRowsAtOnce) {
-        if (column % Staging::kRows == 0) {
-          Staging::sync(consumer);  // all have read the rows before
+      for (int column = 0; column < held.width; column += Staging::kRows) {
+        Staging::sync<kExchanges>(consumer);  // all have read the rows before
 #pragma unroll
-          for (int from = 0; from < Config::kMaxWidth; from += 16) {
-            if (from / Staging::kRows * Staging::kRows != column) continue;
+        for (int from = 0; from < kMaxRows; from += 16) {
+          if (from / Staging::kRows * Staging::kRows != column) continue;
 #pragma unroll
-            for (int slab = 0; slab < Config::kSlabs; ++slab) {
-              store_transposed(buffer + slab * kBoxBytes + from % Staging::kRows * kLineBytes,
-                               &held.pairs[slab][from / 4]);
-            }
+          for (int part = 0; part < 2; ++part) {
+            char* box = kExchanges ? staging.buffers[part] + consumer * kBoxBytes
+                                   : buffer + part * kBoxBytes;
+            store_transposed(box + from % Staging::kRows * kLineBytes, &held.pairs[part][from / 4]);
           }
-          Staging::sync(consumer);
         }
-        const char* at = buffer + swizzled(column % Staging::kRows + line, 16 * row_lane());
-        const Vector vectors[2] = {load_shared(at), load_shared(at + kBoxBytes)};
-        visitor(first + column, vectors);
+        Staging::sync<kExchanges>(consumer);
+#pragma unroll
+        for (int turn = 0; turn < kRowTurns; ++turn) {
+          const char* at =
+              buffer + swizzled(line, 16 * row_lane()) + turn * kRowsAtOnce * kLineBytes;
+          const Vector vectors[2] = {load_shared(at), load_shared(at + kBoxBytes)};
+          visitor(first + column + turn * kRowsAtOnce, turn, vectors);
+        }
       }
     });
   }

@@ -15,7 +15,8 @@ class StagedStore {
   static constexpr int kBoxBytes = Staging::kBytes / kBoxes;
 
  public:
-  static constexpr bool kSharesBuffers = true;  // with the other consumer
+  // The consumers use whole buffers in turn, or else each the boxes of its own slab.
+  static constexpr bool kTakesTurns = !Config::kCooperates;
   // A buffer holds this many of the tile's columns, which are rows of the output.
   static constexpr int kBoxRows = kBoxBytes / kLineBytes;
   static_assert(Config::kWidthStep % kBoxRows == 0);
@@ -25,8 +26,6 @@ class StagedStore {
     // TMA adds in L2. Each element is added to once, so the result is deterministic.
     bool accumulate;
   };
-
-  __device__ static void prefetch(const Params&, const Tile&) {}
 
   struct Held {};  // nothing is left for later
   __device__ static void store_held(const Params&, const Tile&, const Held&, Staging&, int) {}
@@ -38,18 +37,26 @@ class StagedStore {
     const Window at =
         Config::kRagged == Ragged::kRows ? Window::ragged(tile) : Window::stacked(tile);
     const bool issues = threadIdx.x % kWarpgroupThreads == 0;
+    auto wait_until_sent = [&] {
+      if (issues) cute::tma_store_wait<0>();
+      __syncwarp();
+    };
+    if constexpr (!kTakesTurns) wait_until_sent(), Staging::sync(consumer);
+    const int first_box = Acc::block_slab(0) * kSlab / kBoxFeatures;
 #pragma unroll
     for (int column = 0; column < Acc::kWidth; column += kBoxRows) {
-      char* buffer = staging.buffers[column / kBoxRows % Staging::kBuffers];
+      char* buffer = staging.buffers[column / kBoxRows % Staging::kBuffers] + first_box * kBoxBytes;
       stage(buffer, acc, column);
       cute::tma_store_fence();
       // One barrier says both that this buffer is full and that the next is free.
       if (issues) cute::tma_store_wait<Staging::kBuffers - 2>();
       Staging::sync(consumer);
-      if (issues) send(params, buffer, tile, at.row + tile.column + column, at);
+      if (issues) send(params, buffer, tile, first_box, at.row + tile.column + column, at);
     }
-    if (issues) cute::tma_store_wait<0>();
-    __syncwarp();
+    if constexpr (kTakesTurns)
+      wait_until_sent();
+    else
+      __syncwarp();
   }
 
  private:
@@ -84,11 +91,11 @@ class StagedStore {
   }
 
   __device__ __forceinline__ static void send(const Params& params, char* buffer, const Part& tile,
-                                              int row, const Window& at) {
+                                              int first_box, int row, const Window& at) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
+    for (int box = 0; box < kBoxes / Config::kTileConsumers; ++box) {
       if (box * kBoxFeatures == tile.slabs * kSlab) break;
-      const int x = tile.feature + box * kBoxFeatures;
+      const int x = tile.feature + (first_box + box) * kBoxFeatures;
       const char* from = buffer + box * kBoxBytes;
       if (params.accumulate) {
         cute::SM90_TMA_REDUCE_ADD_4D::copy(&params.map, from, x, row, at.z, at.w);

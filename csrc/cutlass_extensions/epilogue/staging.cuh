@@ -16,8 +16,10 @@ struct alignas(1024) Staging {
   static constexpr int kBuffers = 3, kRows = 32, kBytes = 2 * kRows * kLineBytes;
   char buffers[kBuffers][kBytes];
 
+  // Of that consumer, or of both.
+  template <bool Both = false>
   __device__ static void sync(int consumer) {
-    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kStaging + consumer);
+    cutlass::arch::NamedBarrier::sync((1 + Both) * kWarpgroupThreads, kStaging + !Both * consumer);
   }
 };
 

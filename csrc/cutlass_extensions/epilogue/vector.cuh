@@ -54,29 +54,35 @@ __device__ __forceinline__ void interleave(Vector& even, Vector& odd) {
   odd = both[1];
 }
 
+// These are predicated by hand. An `if` becomes a branch, and with one warp to a scheduler nothing
+// hides that.
+__device__ __forceinline__ void load_if(bool wanted, const uint16_t* from, Vector& v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.words[0]), "+r"(v.words[1]), "+r"(v.words[2]), "+r"(v.words[3])
+               : "l"(from), "r"(int{wanted}));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, uint16_t* to, const Vector& v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+          v.words[0]),
+      "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]), "l"(to), "r"(int{wanted}));
+}
+
 // A contiguous matrix of 16-bit values in global memory, whose width is a multiple of 8.
 struct Rows {
   uint16_t* data;  // null if it is not wanted
   int width;
 
-  // These are predicated by hand. An `if` becomes a branch, and with one warp to a scheduler
-  // nothing hides that.
   __device__ __forceinline__ Vector load_if(bool inside, int row, int column) const {
     Vector v = {};
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-        : "+r"(v.words[0]), "+r"(v.words[1]), "+r"(v.words[2]), "+r"(v.words[3])
-        : "l"(at(row, column)), "r"(int{inside}));
+    grouped_gemm::load_if(inside, at(row, column), v);
     return v;
   }
 
   __device__ __forceinline__ void store_if(bool inside, int row, int column,
                                            const Vector& v) const {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(
-            v.words[0]),
-        "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3]), "l"(at(row, column)),
-        "r"(int{inside && data}));
+    grouped_gemm::store_if(inside && data, at(row, column), v);
   }
 
   __device__ __forceinline__ uint16_t* at(int row, int column) const {

@@ -43,10 +43,9 @@ struct KernelConfig {
   static constexpr bool kDepthMajorFeatures = product == Product::kWeightsNK;
   static constexpr Operand kGathered = gathered;
   static constexpr int kGatherWarps = gathered == Operand::kNone ? 0 : kWarpgroupWarps;
-  static constexpr bool kUnpacksInStage = false;  // those warps unpack the features instead
   static_assert(gathered != Operand::kFeatures || kRagged == Ragged::kDepth);
 
-  // A block's tile, which one consumer warpgroup holds.
+  // A block's tile.
   static constexpr int kSlabs = 2;
   static constexpr int kBlockFeatures = kSlabs * kSlab;
   static constexpr Format kFormat = format;
@@ -54,8 +53,12 @@ struct KernelConfig {
   static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
   // See PackedFeatures::split.
   static constexpr bool kSplits = kWeightBits < 16 && sizeof(Output) == 4;
-  // Unpacked weights need registers too: at 160, ptxas serialises the MMAs.
-  static constexpr int kMaxWidth = kWeightBits == 16 ? kWidestTile : 128;
+  // One consumer holds all of a tile, or else each holds one slab. Then a weight that is unpacked
+  // serves more columns, and one consumer's MMAs run while the other unpacks.
+  static constexpr bool kCooperates = kWeightBits < 16;
+  static constexpr int kTileConsumers = kCooperates ? kConsumers : 1;
+  // With four warpgroups, ptxas gives one instruction at most 128 registers.
+  static constexpr int kMaxWidth = kCooperates && !kGatherWarps ? 256 : kWidestTile;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
   static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
 
@@ -63,7 +66,9 @@ struct KernelConfig {
   static constexpr int kBand = 12;  // column tiles that are walked together, to keep them in L2
 
   static_assert(kMaxWidth % kWidthStep == 0);
-  GG_HOST_DEVICE static int max_width() { return kMaxWidth; }
+  static constexpr bool kNarrows = kMaxWidth > kWidestTile;  // a launch may lower `widest`
+  int widest = kMaxWidth;
+  GG_HOST_DEVICE int max_width() const { return kNarrows ? widest : kMaxWidth; }
   GG_HOST_DEVICE static int tile_features() { return kClusterSize * kBlockFeatures; }
 
   static constexpr int kStageDepth = kSlab;

@@ -1,11 +1,13 @@
 // The persistent grouped GEMM for sm_90a. In a block's first warpgroup, one warp loads and one
 // schedules. The next two, the consumers, take alternate tiles, so that one's epilogue hides under
-// the other's MMAs. A fourth gathers, if an operand needs that.
+// the other's MMAs; or over packed weights, a slab each of every tile. A fourth gathers, if an
+// operand needs that.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cutlass_extensions/kernel/turns.cuh"
+#include "cutlass_extensions/kernel/widths.cuh"
 #include "cutlass_extensions/mainloop/accumulator.cuh"
 
 namespace grouped_gemm {
@@ -88,34 +90,22 @@ struct Kernel {
                                                  int consumer) {
     Epilogue epilogue(storage.epilogue, consumer);
     // Taking turns also keeps a warpgroup from waiting on a stage a whole phase too early.
-    const Turns<kMmaTurn> turns(consumer);
+    const Turns<kMmaTurn, !Config::kCooperates> turns(consumer);
 
-    for (unsigned serial = consumer;; serial += kConsumers) {
+    constexpr int kTeams = kConsumers / Config::kTileConsumers;
+    for (unsigned serial = consumer % kTeams;; serial += kTeams) {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
-      if (tile.width == 0) return;
-      Epilogue::prefetch(params.epilogue, tile);
+      if (tile.width == 0) return epilogue.drain();
       typename Epilogue::Held held;
-      with_width<Config::kMaxWidth>(tile.width, [&](auto width) {
+      with_width<Config>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
-        Accumulator<Config::kSlabs, decltype(width)::value> acc;
+        Accumulator<Config::kSlabs / Config::kTileConsumers, decltype(width)::value> acc;
         turns.wait();
         Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
                            acc, [&] { turns.pass(); });
         epilogue.begin(params.epilogue, tile, acc, held);
       });
       epilogue.finish(params.epilogue, tile, held);
-    }
-  }
-
-  // Calls f with `width` as a compile-time constant.
-  template <int Width, class F>
-  __device__ __forceinline__ static void with_width(int width, F f) {
-    if constexpr (Width == Config::kWidthStep) {
-      f(cute::Int<Width>{});
-    } else if (width == Width) {
-      f(cute::Int<Width>{});
-    } else {
-      with_width<Width - Config::kWidthStep>(width, f);
     }
   }
 };

@@ -7,7 +7,7 @@
 
 namespace grouped_gemm {
 
-template <int FirstBarrier>
+template <int FirstBarrier, bool Needed>
 class Turns {
  public:
   __device__ explicit Turns(int consumer) : consumer_(consumer) {
@@ -15,11 +15,11 @@ class Turns {
   }
 
   __device__ void wait() const {
-    cutlass::arch::NamedBarrier::sync(kThreads, FirstBarrier + consumer_);
+    if (Needed) cutlass::arch::NamedBarrier::sync(kThreads, FirstBarrier + consumer_);
   }
 
   __device__ void pass() const {
-    cutlass::arch::NamedBarrier::arrive(kThreads, FirstBarrier + 1 - consumer_);
+    if (Needed) cutlass::arch::NamedBarrier::arrive(kThreads, FirstBarrier + 1 - consumer_);
   }
 
  private:

@@ -17,6 +17,11 @@ struct Accumulator {
 
   float values[Slabs][kValues];
 
+  // Which of the block's slabs that one is.
+  __device__ static int block_slab(int slab) {
+    return Slabs == 1 ? threadIdx.x / kWarpgroupThreads - 1 : slab;
+  }
+
   // Calls f(value, slab, h) on each of this thread's values.
   template <class F>
   __device__ __forceinline__ void for_each(F f) {

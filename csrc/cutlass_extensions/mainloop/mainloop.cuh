@@ -106,7 +106,7 @@ struct Mainloop {
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Factor, Factor, float, Shape,
                                                          kFeatureMajor, kColumnMajor>());
     static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
-    const uint64_t features = sizeof(Factor) == 1 || Config::kUnpacksInStage
+    const uint64_t features = sizeof(Factor) == 1
                                   ? describe_runs(stage.features, slab, slice)
                                   : describe<kFeatureMajor>(stage.features, slab, slice);
     fma<Op>(features, describe_columns(stage, slice), acc.values[slab],
@@ -129,7 +129,7 @@ struct Mainloop {
     return placed(fixed, operand, slab * kSlabBytes + slice * step);
   }
 
-  // Likewise for FP8 weights and unpacked ones, whose slab is [runs, 64 features, 16 bytes] with no
+  // Likewise for FP8 weights, whose slab is [runs, 64 features, 16 bytes] with no
   // swizzle.
   __device__ __forceinline__ static uint64_t describe_runs(const char* operand, int slab,
                                                            int slice) {

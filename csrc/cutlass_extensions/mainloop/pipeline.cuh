@@ -22,16 +22,14 @@ class Pipeline {
   struct Barriers {
     uint64_t full[Config::kStages];
     uint64_t empty[Config::kStages];
-    uint64_t landed[Config::kUnpacksInStage ? Config::kStages : 1];  // the packed features
   };
 
   __device__ static void init(Barriers& barriers) {
     for (int i = 0; i < Config::kStages; ++i) {
-      Barrier::init(&barriers.full[i],
-                    1 + (Config::kUnpacksInStage ? 1 : 32) * Config::kGatherWarps);
-      if (Config::kUnpacksInStage) Barrier::init(&barriers.landed[i], 1);
+      Barrier::init(&barriers.full[i], 1 + 32 * Config::kGatherWarps);
       // A loader writes to every block of the cluster, so it waits for the readers in all of them.
-      Barrier::init(&barriers.empty[i], Config::kClusterSize * kWarpgroupWarps);
+      Barrier::init(&barriers.empty[i],
+                    Config::kClusterSize * Config::kTileConsumers * kWarpgroupWarps);
     }
   }
 
@@ -63,20 +61,6 @@ class Pipeline {
   __device__ uint64_t* expect(int bytes) const {
     Barrier::arrive_and_expect_tx(&barriers_.full[index_], bytes);
     return &barriers_.full[index_];
-  }
-
-  // Likewise for packed features, which the unpacking warps wait for.
-  __device__ uint64_t* expect_packed(int bytes) const {
-    Barrier::arrive_and_expect_tx(&barriers_.landed[index_], bytes);
-    return &barriers_.landed[index_];
-  }
-  __device__ void wait_for_packed() const { Barrier::wait(&barriers_.landed[index_], phase_); }
-
-  // Called by each of those warps, after its stores.
-  __device__ void arrive_unpacked() const {
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Barrier::arrive(&barriers_.full[index_]);
   }
 
   __device__ void wait() const { Barrier::wait(&barriers_.full[index_], phase_); }

@@ -40,14 +40,9 @@ struct TmaLoader {
     if constexpr (Config::kSplits) k += Features::split(params.features, tile);
     const int bytes = kLoadsFeatures * tile.slabs * Features::slab_bytes(params.features);
     pipeline.acquire();
-    uint64_t* barrier =
-        pipeline.expect(!Config::kUnpacksInStage * bytes + kLoadsColumns * tile.width * kLineBytes);
+    uint64_t* barrier = pipeline.expect(bytes + kLoadsColumns * tile.width * kLineBytes);
     auto& stage = pipeline.stage();
-    if constexpr (kLoadsFeatures) {
-      Features::load(params.features,
-                     Config::kUnpacksInStage ? pipeline.expect_packed(bytes) : barrier,
-                     stage.features, tile, k);
-    }
+    if constexpr (kLoadsFeatures) Features::load(params.features, barrier, stage.features, tile, k);
     if constexpr (kLoadsColumns) load_columns(params, barrier, stage.columns, tile, k);
   }
 

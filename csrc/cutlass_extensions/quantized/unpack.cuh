@@ -29,14 +29,12 @@ struct Unpacker : UnpackerBase<Element, format> {
 
   static constexpr bool kByWord = format == Format::kFp8;
 
-  // This lane's part of a piece, whose halves start that many bytes apart.
-  template <int Apart = kPieceBytes / 2>
+  // This lane's part of a piece.
   __device__ __forceinline__ static uint4 part_of(const void* piece) {
     const int lane = threadIdx.x % 32;
-    if constexpr (!kByWord)
-      return static_cast<const uint4*>(piece)[lane + lane / 16 * (Apart / 16 - 16)];
+    if constexpr (!kByWord) return static_cast<const uint4*>(piece)[lane];
     const uint32_t* words = static_cast<const uint32_t*>(piece) + lane;
-    return {words[0], words[32], words[Apart / 4], words[Apart / 4 + 32]};
+    return {words[0], words[32], words[64], words[96]};
   }
 
   // a[i] holds feature lane / 4 + 8 * (i % 2), at the depths 2 * (lane % 4) + 8 * (i / 2) and 1

@@ -42,7 +42,8 @@ struct Scheduler {
   };
 
   __device__ static void init(Storage& storage) {
-    constexpr int kReaderWarps = 1 + Config::kGatherWarps + kWarpgroupWarps;
+    constexpr int kReaderWarps =
+        1 + Config::kGatherWarps + Config::kTileConsumers * kWarpgroupWarps;
     for (int slot = 0; slot < kSlots; ++slot) {
       Barrier::init(&storage.full[slot], 1);
       Barrier::init(&storage.empty[slot], Config::kClusterSize * kReaderWarps);
@@ -61,7 +62,8 @@ struct Scheduler {
     for (unsigned serial = 0;; ++serial) {
       Tile tile = cursor.seek(index);
       if (tile.width == 0) {
-        for (int turn = 0; turn < kConsumers; ++turn) post(storage, serial + turn, tile);
+        for (int turn = 0; turn < kConsumers / Config::kTileConsumers; ++turn)
+          post(storage, serial + turn, tile);
         return;
       }
       if (kWaves && serial > 0 && tile.depth > Claims::kLongDepth && claims_here()) {

@@ -5,6 +5,8 @@
 // which each tile chooses, so a group pays for little more than the rows that it has.
 #pragma once
 
+#include <climits>
+
 #include "cutlass_extensions/host_device.hpp"
 
 namespace grouped_gemm {
@@ -74,6 +76,19 @@ struct Tiling : Extents {
   // At most two for each cluster of two blocks, which need no counter to be dealt out.
   bool has_few_tiles(int sms) const { return most_tiles() <= sms; }
 
+  // For one group of ragged rows: the limit on a tile's width with which its waves take least time.
+  int best_width(int clusters) const {
+    constexpr int kFixedCost = 64;  // of a tile, in columns
+    int best = Shape::kMaxWidth;
+    long long least = LLONG_MAX;
+    for (int width = best; width >= kFixedCost; width -= Shape::kWidthStep) {
+      const long long tiles = 1LL * divide_up(rows, width) * feature_tiles();
+      const long long time = (tiles + clusters - 1) / clusters * (width + kFixedCost);
+      if (time < least) least = time, best = width;
+    }
+    return best;
+  }
+
   // Tile `index` of the group's count(size).
   GG_HOST_DEVICE Tile tile(int group, int start, int size, int index) const {
     int depth = kRaggedRows ? (group < groups ? shared : 0) : size;
@@ -103,7 +118,7 @@ struct Tiling : Extents {
 
   // How many of its group's tiles lie above this one, for ragged rows. The wider ones come first.
   GG_HOST_DEVICE static int column_tile(const Tile& tile) {
-    const int count = divide_up(tile.size, Shape::max_width());
+    const int count = divide_up(tile.size, Shape::kMaxWidth);
     const int end = divide_up(tile.size, Shape::kWidthStep) * Shape::kWidthStep;
     return tile.width * count > end ? tile.column / tile.width
                                     : count - (end - tile.column) / tile.width;

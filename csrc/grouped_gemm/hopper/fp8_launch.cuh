@@ -12,8 +12,10 @@ void launch_fp8(const Problem& problem, const Fp8Operands& operands,
                 const typename Store::Params& store, const SlabMap& slabs, int features) {
   using Features = fp8::Features<Config>;
   const QuantizedWeights& weights = operands.weights;
+  const Stack values{const_cast<char*>(weights.values), DType::kInt32, weights.matrices,
+                     weights.strips, int64_t{weights.pieces} * kPieceBytes / 4};
   const typename Features::Params params{
-      value_runs_map(weights, Features::kRuns),
+      runs_map(values, kSlab / kStrip, Features::kRuns),
       strips_map(weights, Config::kBlocks ? weights.scales : nullptr, DType::kFloat32,
                  weights.groups * kStrip, kStrip),
       slabs, weights, static_cast<const float*>(operands.row_scales.data)};

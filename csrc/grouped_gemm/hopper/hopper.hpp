@@ -42,8 +42,6 @@ struct Quantized {
   // An fp32 out may hold the sums of several splits of the depth side by side, each in whole tiles.
   static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product,
                   int splits);
-  // The same for many rows, with an output of the inputs' type and no ending.
-  static void staged(const Problem& problem, const QuantizedProduct& product);
 };
 
 // The operands of a product on the FP8 MMAs. The problem's a is what cast_rows gave, and its b

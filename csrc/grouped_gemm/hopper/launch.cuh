@@ -22,9 +22,11 @@ typename GatherLoader<Config>::Params gather_params(const Problem& problem, cons
   if (gather.slots.data && source.columns % 8) {
     throw std::logic_error("a gathering load would read past the end of a token");
   }
-  return {static_cast<const char*>(source.data), gather.row_bytes(source),
-          static_cast<int>(source.columns), static_cast<const int*>(gather.slots.data),
-          static_cast<unsigned>(gather.top_k)};
+  const unsigned row_vectors = gather.row_bytes(source) / GatherLoader<Config>::kVectorBytes;
+  if (source.rows * row_vectors >> 32) throw std::logic_error("the tokens span 64 GiB or more");
+  return {static_cast<const char*>(source.data), row_vectors, static_cast<int>(source.columns),
+          static_cast<const int*>(gather.slots.data),
+          cutlass::FastDivmod(std::max(gather.top_k, 1))};
 }
 
 // `features` counts them as tiles do, which for paired slabs is not quite as b does. A `depth`
@@ -42,6 +44,9 @@ void launch_with(const Problem& problem, const Gather& gather,
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
   Tiling<Config> tiling{extents_of(problem, rows, features)};
   if (depth) tiling.shared = depth;
+  if (Config::kNarrows && groups == 1) {
+    tiling.shape.widest = tiling.best_width(divide_up(problem.sms, Config::kClusterSize));
+  }
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,
                   problem.bias.column_stride,

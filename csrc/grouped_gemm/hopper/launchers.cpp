@@ -95,11 +95,6 @@ void quantized(const Step& step) {
   });
 }
 
-void staged(const Step& step) {
-  const Problem problem = problem_of(step);
-  with_type<Quantized>(problem.a.dtype, [&](auto on) { on.staged(problem, quantized_of(step)); });
-}
-
 void sum_splits(const Step& step) {
   add_splits(step, step.tensor("a"), step.number("splits"), step.tensor("bias"),
              step.tensor("out"));
@@ -139,7 +134,6 @@ grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
           {"hopper.differentiate", {differentiate<Products, gather_of>, bytes_with<parts_by_row>}},
           {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
           {"hopper.quantized", {quantized, counter_bytes}},
-          {"hopper.staged", {staged, counter_bytes}},
           {"hopper.add_splits", {sum_splits}},
           {"hopper.fp8_product", {fp8_product, counter_bytes}},
           {"hopper.fp8_activate", {activate<Fp8, fp8_of>, counter_bytes}},

@@ -1,7 +1,6 @@
 // Launches the Hopper kernel over quantised weights.
 #pragma once
 
-#include "cutlass_extensions/mainloop/staged_features.cuh"
 #include "cutlass_extensions/mainloop/unpacking_mainloop.cuh"
 #include "grouped_gemm/hopper/fused_launch.cuh"
 
@@ -19,45 +18,6 @@ inline CUtensorMap strips_map(const QuantizedWeights& weights, const void* data,
                      columns,
                      1};
   return unswizzled_map(strips, box_columns, kSlab / kStrip);
-}
-
-inline CUtensorMap value_runs_map(const QuantizedWeights& weights, int box_runs) {
-  const Stack values{const_cast<char*>(weights.values), DType::kInt32, weights.matrices,
-                     weights.strips, int64_t{weights.pieces} * kPieceBytes / 4};
-  return runs_map(values, kSlab / kStrip, box_runs);
-}
-
-template <class Config, class Store>
-void launch_staged(const Problem& problem, const QuantizedWeights& weights,
-                   const typename Store::Params& store, const SlabMap& slabs, int features) {
-  using Features = StagedFeatures<Config>;
-  const Layout layout = layout_of(weights.format);
-  const typename Features::Params params{
-      value_runs_map(weights, Features::value_runs(layout)),
-      strips_map(weights, weights.scales, DType::kInt32, weights.scale_bytes / 4,
-                 Features::kStripBytes / 4),
-      strips_map(weights, weights.zeros, DType::kInt8, weights.groups * kStrip,
-                 Features::kStripBytes),
-      slabs,
-      weights,
-      layout};
-  launch_with<Config, Features, StagedMainloop, Store>(problem, {}, params, store, slabs, features);
-}
-
-template <DType dtype>
-void Quantized<dtype>::staged(const Problem& problem, const QuantizedProduct& product) {
-  using Element = ElementOf<dtype>;
-  using Config = StagedConfig<Element>;
-  const QuantizedWeights& weights = product.weights;
-  if (product.activation) {
-    const Activated a(*product.activation, weights.features, product.pre, problem.out,
-                      product.row_weights);
-    return launch_staged<Config, RowStore<Config, Activate<Element>>>(problem, weights, a.params,
-                                                                      a.params.slabs, a.features);
-  }
-  using Store = StagedStore<Config>;
-  launch_staged<Config, Store>(problem, weights, {ragged_map(problem.out, Store::kBoxRows), false},
-                               SlabMap::plain(), problem.out.columns);
 }
 
 template <class Config, class Store>
