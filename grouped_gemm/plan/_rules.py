@@ -71,14 +71,16 @@ def against_step_kernels(machine: Machine, forced: str | None) -> str | None:
 def against_gathering(builder: Builder, product: Product, backend: str) -> str | None:
     """A pass costs the same for any weight, and a gathering load a share of the product.
 
-    On hopper that is about a tenth for the gradient of an [E, N, K] `up`, and a quarter where the
-    gathered operand would have been multicast. It is nothing while the weights' bytes set the pace.
+    On hopper that is about a twentieth for a weight's gradient, and up to a tenth for the others.
+    It is nothing while the weights' bytes set the pace.
     """
     if backend != "hopper" and isinstance(product.b, Quantized):  # the warp-level kernel
         return None
     tokens = product.a
     apart = max((*tokens.strides[:1], product.depth + 8)) * tokens.dtype.itemsize
-    if not builder.rows_pass(lambda rows: rows * apart < hopper.GATHERED_BYTES):
+    if backend == "hopper" and builder.rows_pass(
+        lambda rows: rows * apart >= hopper.GATHERED_BYTES
+    ):
         return "the tokens may span 64 GiB"
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
@@ -87,7 +89,7 @@ def against_gathering(builder: Builder, product: Product, backend: str) -> str |
 
 
 def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
-    """Its MMAs are faster, but a tile takes all of K, and one warpgroup unpacks at a time."""
+    """Its MMAs are faster, but a tile takes all of K."""
     if builder.deterministic:
         return None
     experts, columns = product.experts, -(-product.width // hopper.TILE_FEATURES)

@@ -53,8 +53,9 @@ class Differentiate {
     load(row + Staging::kRows, loaded);  // before the stores, which no load may pass
     float sum = 0;
 #pragma unroll
-    for (int slab = 0; slab < 2; ++slab)
+    for (int slab = 0; slab < 2; ++slab) {
       sum += finish(row, slab, grad[slab], xs[slab], ups[slab], weight);
+    }
 #pragma unroll
     for (int distance = 1; distance < kRowLanes; distance *= 2) {
       sum += __shfl_xor_sync(~0u, sum, distance);

@@ -1,5 +1,5 @@
-// Starts what an epilogue will read on its way to L2. Before the tile's product has ended, that is
-// too early: the rows would be evicted again.
+// Starts what an epilogue will read on its way to L2. It is called once the tile's product has
+// ended. Any earlier, the product's operands would evict the rows again.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>

@@ -37,11 +37,11 @@ class StagedStore {
     const Window at =
         Config::kRagged == Ragged::kRows ? Window::ragged(tile) : Window::stacked(tile);
     const bool issues = threadIdx.x % kWarpgroupThreads == 0;
-    auto wait_until_sent = [&] {
+    if constexpr (!kTakesTurns) {  // the last tile's stores were left to run under this one's MMAs
       if (issues) cute::tma_store_wait<0>();
       __syncwarp();
-    };
-    if constexpr (!kTakesTurns) wait_until_sent(), Staging::sync(consumer);
+      Staging::sync(consumer);
+    }
     const int first_box = Acc::block_slab(0) * kSlab / kBoxFeatures;
 #pragma unroll
     for (int column = 0; column < Acc::kWidth; column += kBoxRows) {
@@ -53,10 +53,8 @@ class StagedStore {
       Staging::sync(consumer);
       if (issues) send(params, buffer, tile, first_box, at.row + tile.column + column, at);
     }
-    if constexpr (kTakesTurns)
-      wait_until_sent();
-    else
-      __syncwarp();
+    if (kTakesTurns && issues) cute::tma_store_wait<0>();
+    __syncwarp();
   }
 
  private:

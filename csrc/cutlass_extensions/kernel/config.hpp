@@ -11,7 +11,7 @@ inline constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 inline constexpr int kLineBytes = 128;  // the span of the shared-memory swizzle
 inline constexpr int kSlab = 64;        // wgmma's M, and the 16-bit elements in a line
 inline constexpr int kSlabBytes = kSlab * kLineBytes;
-inline constexpr int kWidestTile = 192;  // columns; 208 spills
+inline constexpr int kWidestTile = 192;  // columns, with both slabs in one warpgroup; 208 spills
 inline constexpr int kConsumers = 2;     // warpgroups
 
 // Where byte `byte` of line `line` lies in a swizzled slab.

@@ -7,6 +7,7 @@
 
 namespace grouped_gemm {
 
+// Unless Needed, it does nothing.
 template <int FirstBarrier, bool Needed>
 class Turns {
  public:

@@ -139,8 +139,9 @@ struct GatherLoader {
     return slot == kNoRow ? kNoRow : params.top_k.div(slot) * params.row_vectors;
   }
 
-  // Unless ptxas fails to see that `zero` is one, it makes a wide multiplication of this. And it
-  // keeps each product in registers, unless `zero` seems to change from stage to stage.
+  // from + 16 * vectors, in two instructions. `zero` is the offset's high word, and comes from
+  // sign_of. With a constant there, ptxas would make a wide multiplication of this; and with a
+  // value that is the same in every stage, it would keep all offsets in 64 bits, and spill them.
   __device__ __forceinline__ static const char* address(const char* from, unsigned vectors,
                                                         unsigned zero) {
     asm volatile("{ .reg .b64 w; mov.b64 w, {%1, %2}; shl.b64 w, w, 4; add.u64 %0, %0, w; }"
@@ -149,11 +150,13 @@ struct GatherLoader {
     return from;
   }
 
+  // Always 0, which the compiler cannot tell.
   __device__ __forceinline__ static unsigned sign_of(int depth) {
     asm("shr.u32 %0, %0, 31;" : "+r"(depth));
     return depth;
   }
 
+  // One vector, if it is wanted. With `zeros`, nothing is read.
   __device__ __forceinline__ static void copy(bool wanted, uint32_t to, const char* from,
                                               bool zeros) {
     asm volatile(
