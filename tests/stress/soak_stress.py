@@ -329,9 +329,7 @@ def run_problem(seed, arena):
     # A launch at a time gives each temporary guards of its own.
     runs = _plan._runs if seed % 2 else lambda steps: [[step] for step in steps]
     small = _rules.against_small_dense if seed % 3 == 0 else lambda *_: None
-    staging = _rules.against_staging if seed % 5 < 3 else lambda *_: None
     with (
-        mock.patch.object(_rules, "against_staging", staging),
         mock.patch.object(_rules, "depth_splits", lambda *_: 1 + seed % 7 // 3),
         arena.serving_allocations(),
         mock.patch.object(_plan, "_runs", runs),
