@@ -10,17 +10,7 @@ from hypothesis import strategies as st
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
 from grouped_gemm.plan._runner import Runner
 from machines import amd, gpu, names, plans
-from support import (
-    BF16,
-    FP16,
-    FP32,
-    FP64,
-    Target,
-    each_mode,
-    flags,
-    operands,
-    reference_gmm,
-)
+from support import BF16, FP16, FP32, FP64, Target, each_mode, flags, operands, reference_gmm
 
 GPUS = [70, 75, 80, 86, 89, 90, 100, 103, 120]
 

@@ -32,11 +32,7 @@ def announcing_tma_stores(launch):
         assert not out.isnan().any()
 
     def checked(builder, name, **arguments):
-        by_tma = name in (
-            "hopper.product",
-            "hopper.quantized",
-            "hopper.fp8_product",
-        )
+        by_tma = name in ("hopper.product", "hopper.quantized", "hopper.fp8_product")
         by_tma &= not arguments.get("accumulate")
         if by_tma:
             builder.run(torch.Tensor.fill_, arguments["out"], torch.nan)

@@ -57,6 +57,7 @@ struct KernelConfig {
   // serves more columns, and one consumer's MMAs run while the other unpacks.
   static constexpr bool kCooperates = kWeightBits < 16;
   static constexpr int kTileConsumers = kCooperates ? kConsumers : 1;
+  static constexpr int kTeams = kConsumers / kTileConsumers;  // which take tiles in turn
   // With four warpgroups, ptxas gives one instruction at most 128 registers.
   static constexpr int kMaxWidth = kCooperates && !kGatherWarps ? 256 : kWidestTile;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
@@ -72,7 +73,7 @@ struct KernelConfig {
   GG_HOST_DEVICE static int tile_features() { return kClusterSize * kBlockFeatures; }
 
   static constexpr int kStageDepth = kSlab;
-  // Packed weights come with their scales, and leave room for more stages.
+  // Packed weights come with their scales.
   static constexpr int kFeatureBytes =
       kBlockFeatures * kStageDepth * kWeightBits / 8 + (kWeightBits < 16) * 2048;
   static constexpr int kStages = 200 * 1024 / (kFeatureBytes + kMaxWidth * kLineBytes);

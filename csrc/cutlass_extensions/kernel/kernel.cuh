@@ -92,8 +92,7 @@ struct Kernel {
     // Taking turns also keeps a warpgroup from waiting on a stage a whole phase too early.
     const Turns<kMmaTurn, !Config::kCooperates> turns(consumer);
 
-    constexpr int kTeams = kConsumers / Config::kTileConsumers;
-    for (unsigned serial = consumer % kTeams;; serial += kTeams) {
+    for (unsigned serial = consumer % Config::kTeams;; serial += Config::kTeams) {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return epilogue.drain();
       typename Epilogue::Held held;

@@ -129,8 +129,7 @@ struct Mainloop {
     return placed(fixed, operand, slab * kSlabBytes + slice * step);
   }
 
-  // Likewise for FP8 weights, whose slab is [runs, 64 features, 16 bytes] with no
-  // swizzle.
+  // Likewise for FP8 weights, whose slab is [runs, 64 features, 16 bytes] with no swizzle.
   __device__ __forceinline__ static uint64_t describe_runs(const char* operand, int slab,
                                                            int slice) {
     cute::GmmaDescriptor fixed;

@@ -39,11 +39,8 @@ GG_HOST_DEVICE constexpr Layout layout_of(Format format) {
 }
 
 // Calls f with a quantised format as a constant.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
 template <class F>
-GG_HOST_DEVICE auto with_format(Format format, F f) {
+auto with_format(Format format, F f) {
   if (format == Format::kInt4) return f(std::integral_constant<Format, Format::kInt4>{});
   if (format == Format::kInt8) return f(std::integral_constant<Format, Format::kInt8>{});
   if (format == Format::kFp8) return f(std::integral_constant<Format, Format::kFp8>{});

@@ -62,8 +62,7 @@ struct Scheduler {
     for (unsigned serial = 0;; ++serial) {
       Tile tile = cursor.seek(index);
       if (tile.width == 0) {
-        for (int turn = 0; turn < kConsumers / Config::kTileConsumers; ++turn)
-          post(storage, serial + turn, tile);
+        for (int turn = 0; turn < Config::kTeams; ++turn) post(storage, serial + turn, tile);
         return;
       }
       if (kWaves && serial > 0 && tile.depth > Claims::kLongDepth && claims_here()) {
