@@ -339,8 +339,10 @@ def run_problem(seed, arena):
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
     right = torch.ones((), dtype=torch.bool, device=DEVICE)
     for x, y in zip(actual, expected, strict=True):
-        # A few values may all be small by chance, and their errors are not.
+        # A few values may all be small by chance, and their errors are not. Each may be a sum over
+        # all of `grad`, as is the bias's gradient of a layer with one hidden feature.
         scale = y.detach().norm() + min(y.numel(), 16) ** 0.5 * 4
+        scale += (y.numel() < 16) * grad.double().norm() / 4
         right &= (x.detach() - y.detach()).norm() <= TOLERANCES[
             draw.precision or draw.dtype
         ] * scale
