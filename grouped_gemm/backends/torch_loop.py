@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouped_gemm import runtime
 from grouped_gemm.backends import fp8
 from grouped_gemm.runtime import Machine
 from grouped_gemm.steps import Builder, Product, Quantized, dense_strides
 
 READS_SIZES_ON_HOST = True
 DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_BLOCK = 64  # of the depth, in cuBLAS's 16-bit kernels
 
 
 def unavailability(machine: Machine) -> str | None:
@@ -44,11 +46,24 @@ def lower(builder: Builder, product: Product) -> None:
         builder.run(_loop, b, *rest)
 
 
+def may_lose_tail(like: Tensor, depth: int) -> bool:
+    """Whether cuBLAS might leave out a sum's last terms. See loses_tail in blaslt/quirks.hpp.
+
+    torch does not say into how many parts a product is cut, so this allows for any count.
+    """
+    at_risk = like.is_cuda and 0 < depth % _BLOCK < depth // _BLOCK
+    return at_risk and like.element_size() == 2 and runtime.machine(like.device).sm >= 90
+
+
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
     """Autocast leaves these in-place and out= calls alone."""
     if a.dtype != out.dtype:  # widening is exact, so the output gets the unrounded sum
         a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
-    if bias is not None:
+    if may_lose_tail(a, depth := a.shape[1]):
+        whole = depth - depth % _BLOCK
+        multiply(a[:, whole:], b[whole:], bias, out, accumulate)  # first, as it rounds to less
+        out.addmm_(a[:, :whole], b[:whole])
+    elif bias is not None:
         torch.addmm(out + bias if accumulate else bias, a, b, out=out)
     elif accumulate:
         out.addmm_(a, b)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm.autograd import end, ended_product, product
+from grouped_gemm.autograd import end, ended_product, is_watched, product
+from grouped_gemm.backends.torch_loop import may_lose_tail
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.plan import Options, forced_backend
@@ -40,13 +41,14 @@ def linear(
     x, weight, bias, residual = check.autocast(x, weight, bias, residual)
     function = None if activation is None else activations.resolve(activation)
     whole = isinstance(bias, Tensor) and bias.dim() > 1
-    fused = function if isinstance(function, Activation) and not whole else None
+    fused = function if type(function) is Activation and not whole else None
     checks: Any = partial(_check, x, weight, bias, function, residual, multiply_residual, backend)
     by_torch = isinstance(weight, Tensor) and fused is None and backend in (None, "torch")
+    by_torch = by_torch and _torch_sums_all(x, weight)
     if by_torch or whole or residual is not None or multiply_residual:
         checks = checks()  # now, since they look at more than the op does
 
-    is_named = function is None or isinstance(function, Activation)
+    is_named = function is None or type(function) is Activation
     if (
         (whole or residual is not None or final_relu)
         and is_named
@@ -77,6 +79,18 @@ def linear(
     if residual is not None:
         check.shape("residual", residual, [*_leading(x), ("width", y.shape[-1])])
     return end(y, residual, multiply_residual, final_relu)
+
+
+def _torch_sums_all(x: Any, weight: Any) -> bool:
+    """Whether F.linear and its gradients are clear of a fault of cuBLAS's, which our op avoids."""
+    if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and weight.dim() == 2):
+        return True
+    n, k = weight.shape
+    if not torch.is_grad_enabled():
+        return not may_lose_tail(x, k)
+    if is_watched():  # a tracer's rows may be any count, and vmap hides some
+        return x.element_size() > 2
+    return not any(may_lose_tail(x, depth) for depth in (k, n, math.prod(x.shape[:-1])))
 
 
 def _check(

@@ -44,6 +44,12 @@ def test_cublaslt_keeps_to_one_stream_where_it_has_the_fault(host_code):
     assert [host_code.overlaps(*case) for case in cases] == [1, 0, 0, 0, 1, 1]
 
 
+def test_the_splits_that_lost_terms_on_an_h100(host_code):
+    lost = [(33_796, 16), (33_796, 24), (6146, 4), (131_088, 32), (33_857, 23), (67_592, 16)]
+    whole = [(8192, 16), (8193, 1), (8193, -2), (8193, 5), (8200, 8), (131_144, 12)]
+    assert [host_code.loses(*case) for case in lost + whole] == [1] * 6 + [0] * 6
+
+
 def test_what_hipblaslt_needs_that_cublaslt_does_not(host_code):
     for hip in (0, 1):
         assert host_code.internal_error_is_a_refusal(hip) == hip

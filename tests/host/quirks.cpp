@@ -24,3 +24,5 @@ extern "C" int addend_bytes_beside_fp8(int hip) {
   matmul.out.dtype = hip ? DType::kE4M3Fnuz : DType::kE4M3;
   return size_of(addend(hip, matmul).dtype);
 }
+
+extern "C" int loses(int depth, int splits) { return loses_tail(depth, splits); }

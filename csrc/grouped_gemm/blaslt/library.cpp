@@ -96,6 +96,8 @@ std::string algorithm_name(hipblasLtHandle_t handle, const hipblasLtMatmulAlgo_t
   return "solution " + std::to_string(solution) + (kernel.empty() ? "" : ", kernel " + kernel);
 }
 
+int splits_of(const hipblasLtMatmulAlgo_t&) { return 1; }
+
 #else
 
 std::string library() { return "cuBLASLt " + std::to_string(BLAS_CALL(LtGetVersion)()); }
@@ -128,6 +130,10 @@ T config(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttribut
 
 }  // namespace
 
+int splits_of(const cublasLtMatmulAlgo_t& algorithm) {
+  return config<int>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+}
+
 std::string algorithm_name(cublasLtHandle_t, const cublasLtMatmulAlgo_t& algorithm) {
   std::string name = "kernel " + std::to_string(config<int>(algorithm, CUBLASLT_ALGO_CONFIG_ID));
   if (const auto tile = config<uint32_t>(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID)) {
@@ -145,7 +151,7 @@ std::string algorithm_name(cublasLtHandle_t, const cublasLtMatmulAlgo_t& algorit
   auto add = [&](const char* label, int value, int usual = 0) {
     if (value != usual) name += ", " + (label + (" " + std::to_string(value)));
   };
-  add("split K", config<int>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM), 1);
+  add("split K", splits_of(algorithm), 1);
   add("swizzle", config<int>(algorithm, CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING));
   add("inner shape", config<uint16_t>(algorithm, CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID));
   add("option", config<int>(algorithm, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION));

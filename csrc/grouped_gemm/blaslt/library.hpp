@@ -31,4 +31,7 @@ BLAS(LtHandle_t) make_handle();
 GPU(DataType) data_type(DType dtype);
 std::string algorithm_name(BLAS(LtHandle_t) handle, const BLAS(LtMatmulAlgo_t) & algorithm);
 
+// Into how many parts it cuts the depth. hipBLASLt does not say, so there it is 1.
+int splits_of(const BLAS(LtMatmulAlgo_t) & algorithm);
+
 }  // namespace grouped_gemm::blaslt

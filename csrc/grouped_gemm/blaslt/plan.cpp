@@ -212,13 +212,29 @@ std::vector<BLAS(LtMatmulAlgo_t)> Plan::algorithms(const Matmul& matmul, int mos
                 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 #endif
 
-  std::vector<BLAS(LtMatmulHeuristicResult_t)> results(most);
-  int found = 0;
-  check(BLAS_CALL(LtMatmulAlgoGetHeuristic)(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
-                                            out_.get(), preference, most, results.data(), &found),
+  auto search = [&](int count) {
+    std::vector<BLAS(LtMatmulHeuristicResult_t)> results(count);
+    int found = 0;
+    check(
+        BLAS_CALL(LtMatmulAlgoGetHeuristic)(handle_, operation_.get(), b_.get(), a_.get(), c_.get(),
+                                            out_.get(), preference, count, results.data(), &found),
         "the search for an algorithm");
-  std::vector<BLAS(LtMatmulAlgo_t)> algorithms;
-  for (int i = 0; i < found; ++i) algorithms.push_back(results[i].algo);
+    std::vector<BLAS(LtMatmulAlgo_t)> sound;
+    for (int i = 0; i < found && static_cast<int>(sound.size()) < most; ++i) {
+      if (!loses_tail(matmul.a.columns, splits_of(results[i].algo)))
+        sound.push_back(results[i].algo);
+    }
+    return sound;
+  };
+  auto algorithms = search(most);
+#ifndef __HIP_PLATFORM_AMD__
+  if (algorithms.empty() && most < kMostAlgorithms) algorithms = search(kMostAlgorithms);
+  if (algorithms.empty()) {
+    set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                  CUBLASLT_REDUCTION_SCHEME_NONE);
+    algorithms = search(most);
+  }
+#endif
   return algorithms;
 }
 

@@ -11,6 +11,18 @@ inline bool streams_may_overlap(int capability, size_t cublaslt_version) {
   return (capability != 10 && capability != 11) || cublaslt_version >= 130300;
 }
 
+// Whether cuBLASLt would leave out a sum's last, short block if it cut the sum into that many
+// parts. Its kernels for sm_90 and later do:
+// https://github.com/facebookexperimental/triton/pull/2767. On the H100 a block is 128 bytes, and
+// only 16-bit and FP8 operands are affected.
+inline bool loses_tail(int64_t depth, int splits) {
+  for (const int64_t block : {32, 64, 128}) {
+    const int64_t tail = depth % block;
+    if (0 < tail && tail < splits && depth / block % splits == 0) return true;
+  }
+  return false;
+}
+
 // Whether a status says that the library lacks what was asked for. hipBLASLt reports what it has
 // not implemented as an internal error.
 enum class Status { kNotSupported, kInvalidValue, kInternalError, kOther };
