@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch
 from olmo_core.distributed.utils import get_local_tensor
 from olmo_core.nn.moe.mlp import DroplessMoEMLP
+from olmo_core.nn.moe.v2.ep_config import ExpertParallelPath
 from olmo_core.nn.moe.v2.routed_experts import ExpertActivation, RoutedExperts
 from torch import Tensor, nn
 
@@ -28,6 +29,12 @@ def use_grouped_gemm(model: M, *, precision: str | None = None) -> M:
         )
     for name, module in found.items():  # all are checked before any is changed
         _check(name or "model", module)
+    for name, block in model.named_modules():
+        if getattr(getattr(block, "ep", None), "path", None) == ExpertParallelPath.rowwise_wave:
+            raise ValueError(
+                f"{name or 'model'} has the expert-parallel path rowwise_wave, which multiplies by "
+                "the experts' weights itself; expected another, such as rowwise_nvshmem"
+            )
     for module in found.values():
         module.__class__ = _OURS.get(type(module), type(module))
         module.precision = precision
@@ -39,6 +46,10 @@ def _check(name: str, module: Any) -> None:
         raise ValueError(
             f"{name} is a {type(module).__name__}; expected OLMo-core's own class, not yet wrapped"
         )
+    _check_options(name, module)
+
+
+def _check_options(name: str, module: Any) -> None:
     if getattr(getattr(module, "rowwise_fp8", None), "enabled", False):
         raise ValueError(f"{name} has rowwise_fp8; expected none, or precision='fp8' in its place")
     if getattr(module, "_profile_rounded_wgrad", False):
@@ -62,6 +73,7 @@ class GroupedGemmRoutedExperts(RoutedExperts):
         rowwise_fp8_input_q: Tensor | None = None,
         rowwise_fp8_input_scales: Tensor | None = None,
     ) -> Tensor:
+        _check_options("RoutedExperts", self)  # its block may have set them since
         if row_weights is not None and self.b_down is not None:
             raise ValueError("row_weights is given with biases; expected what OLMo-core allows")
         return mlp(

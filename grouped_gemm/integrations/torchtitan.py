@@ -37,6 +37,9 @@ class Experts(RoutedExperts):
         super().__init__(config)
         check.precision(config.precision, {})
         self.precision = config.precision
+        self._check_linears()
+
+    def _check_linears(self) -> None:
         for name, kind in (("w13", type(self.w13)), ("w2", type(self.w2))):
             if f"{kind.__module__}.{kind.__qualname__}" not in _LINEARS:
                 raise ValueError(
@@ -53,6 +56,7 @@ class Experts(RoutedExperts):
         *,
         padding_mask_T: Tensor | None = None,
     ) -> Tensor:
+        self._check_linears()  # which may have been replaced since
         if self._is_local() and self.output_postprocess is None:
             return self._region(self._routed, x_TD, topk_expert_ids_TK, topk_scores_TK)
         rows, sizes, metadata = self.token_dispatcher.dispatch(

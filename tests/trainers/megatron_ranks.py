@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import without_gpu
 from lockstep import DEVICE, FP8, RANKS, draw, finish, lockstep
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.activations import squared_relu
@@ -25,10 +26,8 @@ from torch.nn import functional as F
 
 from grouped_gemm.integrations.megatron import Experts, use_grouped_gemm
 
-if DEVICE == "cpu":  # Megatron assumes a GPU in a few places where it needs none
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.current_stream = torch.cuda.synchronize = torch.cuda.Stream = mock.MagicMock()
-    torch.cuda.stream = lambda _: contextlib.nullcontext()
+if DEVICE == "cpu":
+    without_gpu.pretend()
 torch.compiler.set_stance("force_eager")
 
 E, H, FOLDER = 4, 64, Path(sys.argv[1])
@@ -136,7 +135,7 @@ pass_checkpoint("to ours", build(seed=1), build({}))
 pass_checkpoint("and back", build({}, seed=2), build())
 
 # Megatron's FSDP makes the buffer only when it is asked to, and may want it overwritten.
-layer, plain = build({}, later={"gradient_accumulation_fusion": True}), build({})
+layer, plain = build({"fsdp": True}, later={"gradient_accumulation_fusion": True}), build({})
 for weight in layer.experts.parameters():
     weight.__fsdp_param__ = weight.overwrite_main_grad = True
     weight.get_main_grad = lambda weight=weight: torch.full_like(weight, torch.nan)
@@ -160,7 +159,7 @@ mlps = [spec.submodules.mlp for spec in block.layer_specs[1:]]
 assert [type(make(config=config).experts) for make in mlps] == [Experts] * 2
 
 with pytest.raises(ValueError, match="the optimizer is Muon"):
-    _is_muon_excluded(layer.experts.linear_fc1.weight)
+    _is_muon_excluded(plain.experts.linear_fc1.weight)
 with (
     mock.patch.object(global_vars, "_GLOBAL_ARGS", argparse.Namespace(optimizer="soap")),
     pytest.raises(ValueError, match="optimizer is 'soap'"),
@@ -169,6 +168,8 @@ with (
 for name, value in {"moe_mlp_glu_interleave_size": 32, "fp8": "hybrid", "fp4": "e2m1"}.items():
     with pytest.raises(ValueError, match=f"{name} is {value!r}"):
         build({}, later={name: value})
+with pytest.raises(ValueError, match="first_last_layers_bf16 is True"):
+    build({"precision": "fp8"}, later={"first_last_layers_bf16": True})
 with pytest.raises(ValueError, match="spec has no MoE layer"):
     use_grouped_gemm(get_gpt_layer_local_spec())
 

@@ -8,6 +8,7 @@ from lockstep import DEVICE, FP8, RANKS, draw, finish, lockstep
 from olmo_core.config import DType
 from olmo_core.nn.moe.mlp import DroplessMoEMLP
 from olmo_core.nn.moe.v2 import routed_experts
+from olmo_core.nn.moe.v2.ep_config import ExpertParallelConfig
 from olmo_core.nn.transformer import TransformerConfig
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -93,6 +94,14 @@ second.rowwise_fp8 = routed_experts.MoERowwiseFP8Config(enabled=True)
 with pytest.raises(ValueError, match="1 has rowwise_fp8"):
     use_grouped_gemm(model)
 assert type(model[0]) is routed_experts.RoutedExperts
+second = use_grouped_gemm(new())
+second.rowwise_fp8 = routed_experts.MoERowwiseFP8Config(enabled=True)
+with pytest.raises(ValueError, match="RoutedExperts has rowwise_fp8"):
+    run(second, 0)
+block = torch.nn.ModuleDict({"routed_experts": new()})
+block.ep = ExpertParallelConfig(path="rowwise_wave")
+with pytest.raises(ValueError, match="model has the expert-parallel path rowwise_wave"):
+    use_grouped_gemm(block)
 with pytest.raises(ValueError, match="Linear has no dropless experts"):
     use_grouped_gemm(torch.nn.Linear(2, 2))
 finish()

@@ -17,3 +17,11 @@ def test_it_trains_as_on_its_own_experts(trainer, ranks, tmp_path, monkeypatch):
     if trainer == "torchtitan":  # its script has run only on the CPU
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert torchrun(ranks, f"tests/trainers/{trainer}_ranks.py", tmp_path).count("passed") == ranks
+
+
+@pytest.mark.parametrize("trainer", ["torchtitan", "megatron"])
+def test_its_whole_loop_trains_saves_and_resumes(trainer, tmp_path, monkeypatch):
+    if importlib.util.find_spec(trainer) is None:
+        pytest.skip(f"needs {trainer}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert torchrun(2, f"tests/trainers/{trainer}_loop.py", tmp_path).count("passed") == 2

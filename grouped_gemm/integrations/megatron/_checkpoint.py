@@ -8,10 +8,24 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
+from grouped_gemm.integrations.megatron._config import (
+    FLAT_FORMATS,
+    flat_format_error,
+    launch_option,
+)
+
 
 def sharded_state_dict(experts: Any, prefix: str, offsets: Any, metadata: Any) -> dict[str, Any]:
     if metadata.get("singleton_local_shards"):
         raise ValueError("singleton_local_shards is True; expected False for stacked experts")
+    if experts.fsdp:
+        raise ValueError("fsdp is True; expected a checkpoint in the format fsdp_dtensor")
+    format = metadata.get("distrib_optim_sharding_type")
+    # Megatron passes the stored format along even when it loads only the weights.
+    is_read = not (launch_option("finetune") or launch_option("no_load_optim"))
+    trains = hasattr(experts.linear_fc1.weight, "main_grad")
+    if format in FLAT_FORMATS and experts.portable and trains and is_read:
+        raise flat_format_error(format)
     ep, tp, dp = experts.groups
     count, state = experts.num_local_experts, {}
     for name, stack in experts.named_children():

@@ -23,10 +23,45 @@ _UNSUPPORTED = {
     "moe_virtual_expert_load_balance": False,
     "overlap_dispatch_backward_with_experts_wgrad": False,
 }
-_ELEMENTWISE = ("adam", "sgd", "lion")
+_ELEMENTWISE = ("adam", "sgd")
+# The optimiser's formats that store its flat buffer, in the order of the model's parameters.
+FLAT_FORMATS = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_space")
 _OFFLOADED = {"expert_fc1", "moe_act", "fused_group_mlp"}
 _PLAIN = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu", squared_relu: "relu2"}
 _GATED = {F.silu: "swiglu", quick_gelu: "swiglu", F.gelu: "geglu", F.relu: "reglu"}
+
+
+def launch_option(name: str, default: Any = None) -> Any:
+    """Of Megatron's own training scripts, which say early what a loop of the user's does not."""
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    return getattr(arguments, name, default)
+
+
+def flat_format_error(format: str) -> ValueError:
+    return ValueError(
+        f"the optimizer's checkpoint format is {format!r}, which would scramble its state between "
+        "Megatron's experts and grouped_gemm's; expected 'fully_reshardable' "
+        "(--dist-ckpt-optim-fully-reshardable). For a run that has only ever had grouped_gemm's "
+        "experts, and will keep them, use_grouped_gemm takes portable=False."
+    )
+
+
+def optimizer_error(name: str) -> ValueError:
+    return ValueError(
+        f"the optimizer is {name}, which would leave grouped_gemm's stacked experts to Adam; "
+        f"expected one of {', '.join(_ELEMENTWISE)}"
+    )
+
+
+def check_launch(portable: bool) -> None:
+    if (optimizer := launch_option("optimizer", "adam")) not in _ELEMENTWISE:
+        raise optimizer_error(repr(optimizer))
+    saves = launch_option("save") and not launch_option("no_save_optim")
+    is_flat = launch_option("use_distributed_optimizer") and not (
+        launch_option("dist_ckpt_optim_fully_reshardable") or launch_option("use_megatron_fsdp")
+    )
+    if portable and saves and is_flat and launch_option("ckpt_format") == "torch_dist":
+        raise flat_format_error(FLAT_FORMATS[0])
 
 
 def check_config(config: Any, precision: str | None, tensor_ranks: int) -> None:
@@ -42,12 +77,10 @@ def check_config(config: Any, precision: str | None, tensor_ranks: int) -> None:
             f"fp8 is {config.fp8!r}, whose recipe grouped_gemm's experts do not follow; expected "
             "precision='fp8' for their own"
         )
-    # Only Megatron's own training loop says which optimizer will come.
-    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    if (optimizer := getattr(arguments, "optimizer", "adam")) not in _ELEMENTWISE:
+    if config.first_last_layers_bf16 and precision is not None:
         raise ValueError(
-            f"optimizer is {optimizer!r}, which would skip grouped_gemm's stacked experts; "
-            f"expected one of {', '.join(_ELEMENTWISE)}"
+            "first_last_layers_bf16 is True, but Megatron does not tell experts their layer; "
+            "expected False with precision='fp8'"
         )
     if config.add_bias_linear and tensor_ranks > 1:
         raise ValueError("add_bias_linear is True; expected an expert_tensor_parallel_size of 1")

@@ -8,21 +8,25 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor, nn
 
 from grouped_gemm.functional import mlp
 from grouped_gemm.integrations.megatron import _checkpoint
-from grouped_gemm.integrations.megatron._config import activation_of, check_config
+from grouped_gemm.integrations.megatron._config import (
+    activation_of,
+    check_config,
+    check_launch,
+    launch_option,
+    optimizer_error,
+)
 
 
 class _NoMuon:
     """As a parameter's `use_muon`. Muon takes only matrices, and would leave ours to Adam."""
 
     def __bool__(self) -> bool:
-        raise ValueError(
-            "the optimizer is Muon, which would skip grouped_gemm's stacked experts; expected Adam "
-            "or SGD"
-        )
+        raise optimizer_error("Muon")
 
 
 class _Stack(nn.Module):
@@ -66,8 +70,11 @@ class _Stack(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-class Experts(MegatronModule):
-    """For MoESubmodules' `experts`. Its distributed checkpoints are those of Megatron's own."""
+class Experts(SequentialMLP):
+    """For MoESubmodules' `experts`. use_grouped_gemm describes the options.
+
+    Of its base it takes nothing but the type, by which Megatron's FSDP knows experts.
+    """
 
     def __init__(
         self,
@@ -77,8 +84,12 @@ class Experts(MegatronModule):
         name: str | None = None,
         *,
         precision: str | None = None,
+        portable: bool = True,
+        fsdp: bool | None = None,
     ) -> None:
-        super().__init__(config=config)
+        MegatronModule.__init__(self, config=config)
+        self.portable = portable
+        self.fsdp = bool(launch_option("use_megatron_fsdp") if fsdp is None else fsdp)
         self.groups = groups = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
         self.num_local_experts, self.precision, ranks = (
             num_local_experts,
@@ -86,6 +97,9 @@ class Experts(MegatronModule):
             groups[1].size(),
         )
         check_config(config, precision, ranks)
+        check_launch(portable)
+        if self.fsdp and ranks > 1:
+            raise ValueError("fsdp is True; expected an expert_tensor_parallel_size of 1 with it")
         self.activation = activation_of(config)
         hidden, parts = config.moe_latent_size or config.hidden_size, 1 + config.gated_linear_unit
         inner, rest = divmod(config.moe_ffn_hidden_size, ranks)
@@ -96,11 +110,18 @@ class Experts(MegatronModule):
             )
         is_expert = groups[0].size() > 1 or ranks != config.tensor_model_parallel_size
         count = num_local_experts
-        self.linear_fc1 = _Stack(config, (count, parts * inner, hidden), 0, parts, is_expert)
-        self.linear_fc2 = _Stack(config, (count, hidden, inner), 1, 1, is_expert)
+        up = _Stack(config, (count, parts * inner, hidden), 0, parts, is_expert)
+        down = _Stack(config, (count, hidden, inner), 1, 1, is_expert)
         for expert in range(count if config.perform_initialization else 0):
-            self.linear_fc1.initialize(config, expert, config.init_method, groups[1])
-            self.linear_fc2.initialize(config, expert, config.output_layer_init_method, groups[1])
+            up.initialize(config, expert, config.init_method, groups[1])
+            down.initialize(config, expert, config.output_layer_init_method, groups[1])
+        self._stacks = up, down
+        if self.fsdp:
+            # Its checkpoints tell ranks' experts apart by this number, to which they add the
+            # rank's first. And they would cut a `linear_fc1` in two, as one expert's gate and up.
+            self.local_experts = nn.ModuleList([nn.ModuleDict({"fc1": up, "fc2": down})])
+        else:
+            self.linear_fc1, self.linear_fc2 = up, down
 
         self._hooks: list[Callable[[], object]] = []
         self._waiting: tuple[deque[Any], ...] = deque(), deque()  # by weight and microbatch
@@ -116,6 +137,7 @@ class Experts(MegatronModule):
         grad_input_buffer: Tensor | None = None,
     ) -> tuple[Tensor, None]:
         config, weights = self.config, self._weights()
+        self._check_wrapping(weights[0])
         row_weights = probs.reshape(-1) if probs.dtype == rows.dtype else probs.reshape(-1).float()
         if config.moe_apply_probs_on_input:
             rows = (row_weights.unsqueeze(1) * rows).to(rows.dtype)
@@ -127,8 +149,8 @@ class Experts(MegatronModule):
             weights[0],
             weights[1],
             tokens_per_expert,
-            up_bias=self.linear_fc1.bias,
-            down_bias=self.linear_fc2.bias,
+            up_bias=self._stacks[0].bias,
+            down_bias=self._stacks[1].bias,
             activation=self.activation,
             row_weights=None if config.moe_apply_probs_on_input else row_weights,
             grad_buffers=buffers,
@@ -162,7 +184,26 @@ class Experts(MegatronModule):
         return _checkpoint.sharded_state_dict(self, prefix, sharded_offsets, metadata or {})
 
     def _weights(self) -> tuple[Any, Any]:
-        return self.linear_fc1.weight, self.linear_fc2.weight
+        return self._stacks[0].weight, self._stacks[1].weight
+
+    def _check_wrapping(self, weight: Any) -> None:
+        """In a loop of the user's own, only these marks tell what has taken the weights."""
+        if getattr(weight, "expert_tp", False):
+            raise optimizer_error("one for matrices, such as SOAP or Lion")
+        if hasattr(weight, "__fsdp_param__"):
+            self._require_fsdp_names()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__" and "FsdpModule" in [kind.__name__ for kind in value.__mro__]:
+            self._require_fsdp_names()  # that is how version 2 of Megatron's FSDP takes a module
+        super().__setattr__(name, value)
+
+    def _require_fsdp_names(self) -> None:
+        if not self.fsdp:
+            raise ValueError(
+                "the model is under Megatron's FSDP, whose checkpoints need other names for the "
+                "experts' weights; expected use_grouped_gemm(spec, fsdp=True)"
+            )
 
     def _in_backward(self, index: int, add: Callable[..., None]) -> Tensor | None:
         if self.config.delay_wgrad_compute:

@@ -13,14 +13,23 @@ from grouped_gemm.runtime import checks as check
 Spec = TypeVar("Spec")
 
 
-def use_grouped_gemm(spec: Spec, *, precision: str | None = None) -> Spec:
-    """Changes each MoE layer of a layer's or a block's spec, in place."""
+def use_grouped_gemm(
+    spec: Spec, *, precision: str | None = None, portable: bool = True, fsdp: bool | None = None
+) -> Spec:
+    """Changes each MoE layer of a layer's or a block's spec, in place.
+
+    Args:
+        portable: refuses the optimiser's checkpoint formats that are right only if the run has had
+            these experts all along, and keeps them. Megatron's default is one.
+        fsdp: names the weights as Megatron's FSDP needs. By default, if its scripts were given
+            --use-megatron-fsdp.
+    """
     check.precision(precision, {})
     found = list(_moe_submodules(spec))
     if not found:
         raise ValueError("spec has no MoE layer; expected one that was made with num_experts")
     for submodules in found:
-        submodules.experts = partial(Experts, precision=precision)
+        submodules.experts = partial(Experts, precision=precision, portable=portable, fsdp=fsdp)
     return spec
 
 
