@@ -39,7 +39,7 @@ _MISSING_VALUE = re.compile(r"#.*|[-+]?(nan|inf|infinity|n/?a|null|none|)", re.I
 _TEXT_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
-def read_config(path: Path, wanted: list[str]) -> dict[str, int]:
+def read_config(path: Path, wanted: list[str], required: bool = True) -> dict[str, int]:
     """The `wanted` quantities of CONFIG_KEYS."""
     config = _parse_json(path, files.read(path, MAX_BYTES))
     if not isinstance(config, dict):
@@ -57,7 +57,7 @@ def read_config(path: Path, wanted: list[str]) -> dict[str, int]:
             found[quantity] = _config_count(path, key, config[key])
         else:
             missing.append(f"{' or '.join(keys)} (or give --{quantity.replace('_', '-')})")
-    if missing:
+    if missing and required:
         raise UsageError(f"{path} lacks " + "; and ".join(missing))
     return found
 
@@ -72,8 +72,11 @@ def _config_count(path: Path, key: str, value: Any) -> int:
     return int(first)
 
 
-def read_sizes(path: Path) -> list[int]:
-    """Rows per expert: a JSON list, or one row or one column of numbers, under optional titles."""
+def read_sizes(path: Path, experts: int | None = None) -> list[int]:
+    """Rows per expert: a JSON list, or one row or one column of numbers, under optional titles.
+
+    pandas gives a column with no name the title 0. Only the number of `experts` can tell that.
+    """
     try:
         text = files.read(path, MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -86,6 +89,8 @@ def read_sizes(path: Path) -> list[int]:
         cells = [(f"item {index + 1}", str(value)) for index, value in enumerate(values)]
     else:
         cells = _table_cells(path, text)
+        if len(cells) - 1 == experts and cells[0][1] == "0" and cells[0][0] != cells[1][0]:
+            del cells[0]
     sizes = [_size(f"{path}, {place}", cell) for place, cell in cells]
     if not any(sizes):
         raise UsageError(f"{path} has no rows; expected a count of rows for each expert")
@@ -118,7 +123,10 @@ def _table_cells(path: Path, text: str) -> list[tuple[str, str]]:
     while not any(rows[-1][1]):
         rows.pop()
     if len(rows) == 1:
-        return [(rows[0][0], cell) for cell in rows[0][1]]
+        place, row = rows[0]
+        while not row[-1]:
+            row.pop()
+        return [(place, cell) for cell in row]
 
     # A spreadsheet may save empty columns beside the one that it has.
     column = next(i for _, row in rows for i, cell in enumerate(row) if cell)

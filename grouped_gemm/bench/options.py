@@ -131,7 +131,8 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     """Flags override what a named workload or a config gives."""
     given = {key: value for key in {*_SHAPE, *_ROUTING} if (value := vars(args)[key]) is not None}
     suite = SUITES[args.suite]
-    sizes = files.read_sizes(args.sizes) if args.sizes else None
+    path = args.config and (args.config / "config.json" if args.config.is_dir() else args.config)
+    sizes = files.read_sizes(args.sizes, _known_experts(args, path)) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
     if args.format and args.suite not in ("decode", "lora"):
@@ -149,8 +150,7 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
         given = {"experts": 1, "top_k": 1} | given  # a dense shape needs neither
     missing = [key for key in _SHAPE if key not in given]
     fields: dict[str, Any] = {"tokens": DEFAULT_TOKENS} | given
-    if args.config:
-        path = args.config / "config.json" if args.config.is_dir() else args.config
+    if path:
         name = path.absolute().parent.name if path.name == "config.json" else path.stem
         fields |= files.read_config(path, missing)
         chosen = [Workload(name, **fields)]
@@ -162,6 +162,14 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     else:
         chosen = [Workload("custom", **fields)]
     return [_checked(workload.with_sizes(sizes) if sizes else workload) for workload in chosen]
+
+
+def _known_experts(args: argparse.Namespace, config: Path | None) -> int | None:
+    if args.experts:
+        return args.experts
+    if config:
+        return files.read_config(config, ["experts"], required=False).get("experts")
+    return WORKLOADS[args.workload[0]].experts if args.workload else None
 
 
 def _checked(workload: Workload) -> Workload:

@@ -40,6 +40,16 @@ def _recompute(plain: Step, workload: Workload) -> Pair:
     return step, plain
 
 
+def _split(plain: Step, workload: Workload) -> Pair:
+    def halves() -> list[Tensor]:
+        leaves, y = plain.leaves(), plain.function(*plain.inputs)
+        first = torch.autograd.grad(y, leaves[:2], plain.grad, retain_graph=True)
+        return [y.detach(), *first, *torch.autograd.grad(y, leaves[2:], plain.grad)]
+
+    verify(OURS, halves(), plain())
+    return halves, plain
+
+
 def _reserved(plain: Step, workload: Workload) -> Pair:
     step = reserve_sms(RESERVED_SMS)(plain.__call__)
     verify(OURS, step(), plain(), share=0)
@@ -66,6 +76,7 @@ def _router(plain: Step, workload: Workload) -> Pair:
 _CASES = {
     "fp32 buffers": _buffers,
     "recompute": _recompute,
+    "split backward": _split,
     f"{RESERVED_SMS} SMs reserved": _reserved,
     "router": _router,
 }

@@ -165,6 +165,8 @@ def test_reads_each_familys_config(tmp_path, config, encoding):
     [
         "[512, 0, 7]",
         "512,0,7",
+        "512, 0, 7,\n",
+        "512,\n0,\n7,\n",
         "\nRouting trace\n\ntokens\n512\n0\n7\n\n",
         "512; 0; 7\n",
         '"512","0","7"\r\n,,\r\n',
@@ -179,6 +181,24 @@ def test_reads_recorded_sizes(tmp_path, text):
     (tmp_path / "sizes").write_bytes(text.encode())
     (workload,) = chosen("--sizes", tmp_path / "sizes", "--hidden", 8, "--intermediate", 8)
     assert (workload.sizes(), workload.experts, workload.rows) == ([512, 0, 7], 3, 519)
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("0\n512\n0\n7\n", [512, 0, 7]),
+        ("0\n512\n7\n", [0, 512, 7]),
+        ("0,512,0,7", [0, 512, 0, 7]),
+        ("[0, 512, 0, 7]", [0, 512, 0, 7]),
+    ],
+)
+def test_the_number_of_experts_tells_pandas_title_from_a_size(tmp_path, text, sizes):
+    (tmp_path / "sizes").write_text(text)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | {"num_experts": 3}))
+    assert chosen("--sizes", tmp_path / "sizes", "--config", tmp_path)[0].sizes() == sizes
+    if len(sizes) == 3:
+        flags = "--hidden", 8, "--intermediate", 8, "--experts", 3
+        assert chosen("--sizes", tmp_path / "sizes", *flags)[0].sizes() == sizes
 
 
 @pytest.mark.parametrize(
@@ -201,7 +221,6 @@ def test_reads_recorded_sizes(tmp_path, text):
         ("--sizes", "1,024,7", "line 1 has '024'"),
         ("--sizes", ",3,4", "line 1 has ''"),
         ("--sizes", "\t3\t4", "line 1 has ''"),
-        ("--sizes", "3,4,", "line 1 has ''"),
         pytest.param("--sizes", "words\n" * 50_000, "has no rows", id="prose"),
         pytest.param("--sizes", "1\n" * 10**6, "has 1000000 lines", id="long"),
         pytest.param("--sizes", "1 " * 10**6, "has 1000000 cells", id="wide"),
