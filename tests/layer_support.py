@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from grouped_gemm import Activation, moe
+from grouped_gemm import Activation, mlp, moe
 
 SIZES = [40, 0, 1, 90]
 H, INTERMEDIATE, E = 72, 40, len(SIZES)
@@ -77,3 +77,25 @@ def routing(target, *shape):
     """With dropped slots of both kinds, and repeated experts."""
     ids = torch.randint(-1, E + 1, shape, device=target.device)
     return ids, torch.rand(shape, device=target.device)
+
+
+def problem(target, kind, biases=False, rows=134):
+    """A function of the leaves and options; and the leaves: x, weights, up, down and biases."""
+    ids, w = routing(target, rows, 2)
+    sizes = None if kind == "dense" else target.sizes(SIZES if rows else [0] * E)
+    parameters = weights(target, experts=() if kind == "dense" else (E,))[: 4 if biases else 2]
+
+    def run(x, w, *rest, **options):
+        if kind == "routed":
+            return moe(x, ids, w, **keywords(target, *rest), **options)
+        w = w[..., 0] if kind == "sorted" or biases else None
+        return mlp(x, batch_sizes=sizes, row_weights=w, **keywords(target, *rest), **options)
+
+    leading = (2, rows // 2) if kind == "dense" else (rows,)
+    return run, [target.randn(*leading, H), w.view(*leading, 2), *parameters]
+
+
+def assert_near(actual, expected):
+    """Within a few roundings to 16 bits."""
+    for ours, right in zip(actual, expected, strict=True):
+        assert (ours.float() - right.float()).norm() <= 0.01 * right.float().norm()

@@ -1,10 +1,11 @@
 """The custom ops: their fake tensors, what they save, and their derivatives."""
 
-from grouped_gemm.autograd._buffers import Buffers, GradBuffer, around_composed, layer_with_buffers
+from grouped_gemm.autograd._buffers import around_composed, layer_with_buffers
 from grouped_gemm.autograd._composed import Composed
 from grouped_gemm.autograd._ended import end, ended_product
 from grouped_gemm.autograd._fp8_copies import keep_fp8_weights, note_autocast
 from grouped_gemm.autograd._layer import layer
+from grouped_gemm.autograd._layer_backward import Buffers, GradBuffer
 from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.autograd._product import product, product_into
 from grouped_gemm.autograd._router import route

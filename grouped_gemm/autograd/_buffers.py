@@ -1,38 +1,19 @@
 """The layer with a trainer's buffers: for its result, x's gradient and the weights' gradients."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from grouped_gemm.autograd import _layer
+from grouped_gemm.autograd import _layer, _loan
+from grouped_gemm.autograd._layer_backward import Buffers, GradBuffer, gradients, hand_over
+from grouped_gemm.autograd._layer_shapes import fake_forward_into, flops
 from grouped_gemm.autograd._op import Call, Op
 from grouped_gemm.autograd._sms import reserve_sms, reserved
-from grouped_gemm.plan import (
-    DIFFERENTIABLE,
-    LAYER,
-    LAYER_BACKWARD_INTO,
-    LAYER_INTO,
-    OUTER,
-    Kept,
-    Layer,
-    Options,
-)
+from grouped_gemm.plan import LAYER_INTO, Kept, Layer, Options
 from grouped_gemm.runtime import checks as check
-from grouped_gemm.runtime.layout import overlaps
-
-# A tensor to add to; or a function of such an `add`, whose result autograd takes as the gradient.
-GradBuffer = Tensor | Callable[[Callable[..., None]], Tensor | None] | None
-_NAMES = ("up", "down")
-
-
-class Buffers(NamedTuple):
-    weights: Sequence[GradBuffer]  # up's and down's
-    out: Tensor | None
-    input_grad: Tensor | None
 
 
 def layer_with_buffers(tensors: Sequence[Any], options: Options, buffers: Buffers) -> Tensor:
@@ -47,12 +28,12 @@ def layer_with_buffers(tensors: Sequence[Any], options: Options, buffers: Buffer
 
 def around_composed(run: Callable[[Layer], Tensor], layer: Layer, buffers: Buffers) -> Tensor:
     """For a callable activation. Its ops make their own results, which are then copied or added."""
-    for name, buffer in zip(_NAMES, buffers.weights, strict=True):
+    for name, buffer in zip(("up", "down"), buffers.weights, strict=True):
         if buffer is not None:
-            hand_over = partial(_hand_over_whole, name, buffer)
-            layer = layer._replace(**{name: _Intercept.apply(getattr(layer, name), hand_over)})
-    if (target := buffers.input_grad) is not None:
-        layer = layer._replace(x=_Intercept.apply(layer.x, lambda x: target.detach().copy_(x)))
+            add = partial(_add_whole, name, buffer)
+            layer = layer._replace(**{name: _Intercept.apply(getattr(layer, name), add)})
+    if buffers.input_grad is not None:
+        layer = layer._replace(x=_Intercept.apply(layer.x, partial(_copy, buffers.input_grad)))
     y = run(layer)
     return y if buffers.out is None else buffers.out.detach().copy_(y)
 
@@ -74,106 +55,38 @@ class _WithBuffers(torch.autograd.Function):
                 "create_graph is True, but grad_buffers, out and input_grad_out have no second "
                 "derivative; expected a call without them"
             )
-        saved, needs, target = ctx.saved_tensors, ctx.needs_input_grad, ctx.buffers.input_grad
-        tokens = [saved[0], grad]
-        for index, defers in enumerate(ctx.options.defers):
-            if defers and target is not None and overlaps(target, tokens[index : index + 1]):
-                tokens[index] = tokens[index].clone()
         with reserve_sms(ctx.options.reserved_sms or reserved.sms):
-            *results, x_rows, grad_rows = _layer.run_backward(
-                _backward_into, ctx, saved, grad, target
-            )
-        grads = [x if needed else None for x, needed in zip(results, needs, strict=False)]
-        if needs[0] and target is not None:
-            grads[0] = target.detach()
-        for index, gathered in ((1, grad_rows), (0, x_rows)):
-            if needs[index + 1] and ctx.options.defers[index]:
-                operands = _operands(saved, tokens[index], gathered, results[index + 1])
-                add = _adder(_NAMES[index], saved[index + 1].shape, operands, ctx.options)
-                grads[index + 1] = _hand_over(ctx.buffers.weights[index], add)
-        return *grads, *[None] * (len(needs) - len(grads))
+            grads = gradients(ctx, grad, ctx.buffers)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
-def _operands(saved: Sequence[Any], tokens: Tensor, gathered: Any, ordered: Tensor) -> list[Any]:
-    """OUTER's, less `out`. An absent result may have come as an empty vector."""
-    layer, kept = Layer._make(saved[: len(Layer._fields)]), Kept(*saved[len(LAYER.inputs) :])
-    if gathered is not None and gathered.dim() == 2:
-        return [gathered, ordered, layer.sizes, None, None]
-    return [tokens.detach(), ordered, layer.sizes, kept.slots, layer.ids]
-
-
-def _adder(name: str, shape: torch.Size, operands: list[Any], options: Options) -> Any:
-    versions = [x._version for x in operands if x is not None]
-
-    def add(buffer: Tensor, *, accumulate: bool = True) -> None:
-        check.grad_buffer(name, buffer, shape, operands[0])
-        if versions != [x._version for x in operands if x is not None]:
-            raise RuntimeError(
-                f"{name}'s gradient needs tensors that were changed in place after the backward "
-                "pass; expected x and the result's gradient to stay until then"
-            )
-        wanted = Options(
-            backend=options.backend, accumulate=accumulate, reserved_sms=options.reserved_sms
-        )
-        out = buffer.detach()
-        _outer((*operands, out.mT if name == "up" else out), wanted)
-
-    return add
-
-
-def _hand_over(buffer: Any, add: Callable[..., Any]) -> Tensor | None:
-    return add(buffer) if isinstance(buffer, Tensor) else buffer(add)
-
-
-def _hand_over_whole(name: str, given: GradBuffer, grad: Tensor) -> Tensor | None:
+def _add_whole(name: str, given: GradBuffer, grad: Tensor, _: object) -> Tensor | None:
     def add(buffer: Tensor, *, accumulate: bool = True) -> None:
         check.grad_buffer(name, buffer, grad.shape, grad)
         (Tensor.add_ if accumulate else Tensor.copy_)(buffer.detach(), grad)
 
-    return _hand_over(given, add)
+    return hand_over(given, add)
+
+
+def _copy(buffer: Tensor, grad: Tensor, node: Any) -> Tensor:
+    _loan.require_free(buffer)
+    return _loan.lend(buffer.detach().copy_(grad), node)
 
 
 class _Intercept(torch.autograd.Function):
-    """The tensor, with a function of its gradient in the gradient's place."""
+    """The tensor. Its gradient is a function of the one that comes, and of the node it goes to."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor | None]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor, Any], Tensor | None]) -> Tensor:
         ctx.function = function
         return x.view_as(x)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.function(grad), None
-
-
-def _fake_forward(call: Call) -> list[Any]:
-    y, *kept = _layer.fake_forward(call)
-    return [y if call.tensors[-1] is None else None, *kept]
-
-
-def _fake_backward(call: Call) -> list[Any]:
-    layer, grads = Layer.of(call.tensors, call.options), _layer.fake_backward(call)
-    rows = layer.x.shape[:-1] if layer.ids is None else (layer.ids.numel(),)
-    for place, width in ((1, layer.up.shape[-2]), (2, layer.down.shape[-1])):
-        if grads[place] is not None and (call.options.defers or ())[place - 1]:
-            grads[place] = layer.x.new_empty((*rows, width))
-    return [grads[0] if call.tensors[-1] is None else None, *grads[1:], None, None]
-
-
-def _outer_flops(call: Call) -> int:
-    return 2 * call.tensors[0].shape[-1] * math.prod(call.tensors[1].shape)
+        return ctx.function(grad, ctx.next_functions[0][0]), None
 
 
 _forward_into = Op(
-    "layer_into", LAYER_INTO, 1 + len(Kept._fields), _fake_forward, None, _layer.flops, True
+    "layer_into", LAYER_INTO, 1 + len(Kept._fields), fake_forward_into, None, flops, True
 )
-_backward_into = Op(
-    "layer_backward_into",
-    LAYER_BACKWARD_INTO,
-    DIFFERENTIABLE + 2,
-    _fake_backward,
-    flops=_layer.flops,
-    writes=True,
-)
-_outer = Op("outer", OUTER, 0, lambda call: [], flops=_outer_flops, writes=True)

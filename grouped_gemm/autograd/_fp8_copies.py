@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from grouped_gemm import plan
@@ -39,10 +40,17 @@ class _Scope:
         stream = torch._C._cuda_getCurrentRawStream(x.device.index) if x.is_cuda else None
         use, kept = (views, stream, options), self.copies.setdefault(owner, {})
         version = 0 if owner.is_inference() else owner._version
-        if use not in kept or kept[use][0] != version:
+        found = kept.get(use)
+        if found is None or found[0] != version:
             with torch.no_grad():
-                kept[use] = version, plan.run(plan.CAST, (x, weight), options)
-        return kept[use][1]
+                kept[use] = found = version, plan.run(plan.CAST, (x, weight), options)
+        return found[1]
+
+    @torch._disable_dynamo
+    def forget(self, *_: object) -> None:
+        """After any optimiser's step. Neither a fused one nor FSDP2 leaves a mark on a weight."""
+        for kept in list(self.copies.values()):
+            kept.clear()
 
     def owner(self, weight: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
         """The tensor that it comes from, and how."""
@@ -56,16 +64,17 @@ class _Scope:
 
 @contextlib.contextmanager
 def keep_fp8_weights() -> Iterator[None]:
-    """Within it, precision="fp8" casts each weight once, and the weights must not change.
+    """Within it, precision="fp8" casts each weight once, and again after an optimiser's step.
 
-    Put it around the forward and backward passes of one step's microbatches.
+    Put it around the forward and backward passes of a step's microbatches, or around the loop.
     """
     if any(scope.is_current() and scope.thread == threading.get_ident() for scope in _open[:]):
         yield
         return
     _open.append(scope := _Scope())
     try:
-        yield
+        with register_optimizer_step_post_hook(scope.forget):
+            yield
     finally:
         _open.remove(scope)
         scope.copies.clear()

@@ -1,13 +1,15 @@
 """Defines custom ops, and says when a call must pass through torch's dispatcher."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
 
@@ -60,16 +62,34 @@ def define(
 
 
 def is_watched() -> bool:
-    """By a mode, a transform, a tracer or the profiler, each of which must see an op."""
+    """By a mode, a transform, a tracer or the profiler."""
+    c = torch._C
+    return _is_traced() or c._is_torch_function_mode_enabled() or c._autograd._profiler_enabled()
+
+
+def must_dispatch() -> bool:
+    """Of those that watch, the profiler needs only a name, and a default device nothing."""
+    return _is_traced() or any(
+        type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()
+    )
+
+
+@contextmanager
+def undispatched(name: str, tensors: Sequence[Any]) -> Iterator[None]:
+    """Shows the profiler an op that does not pass through the dispatcher."""
+    record = torch._C._profiler._RecordFunctionFast(name, list(tensors))
+    with torch._C.DisableTorchFunction(), record:
+        yield
+
+
+def _is_traced() -> bool:
     c = torch._C
     return bool(
         torch.compiler.is_compiling()
         or c._len_torch_dispatch_stack()
-        or c._is_torch_function_mode_enabled()
         or c._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or c._is_tracing()
-        or c._autograd._profiler_enabled()
     )
 
 

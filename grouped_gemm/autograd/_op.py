@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from grouped_gemm import plan
 from grouped_gemm.autograd._fp8_copies import with_copies
-from grouped_gemm.autograd._library import define, is_watched
+from grouped_gemm.autograd._library import define, is_watched, must_dispatch, undispatched
 from grouped_gemm.autograd._sms import reserve_sms, reserved
 from grouped_gemm.plan import Options, Schedule
 from grouped_gemm.steps import Activation
@@ -81,18 +81,14 @@ class Op:
         if reserved.sms:
             fields: Any = (*(*options,)[:-1], reserved.sms)  # torch 2.6 cannot trace `_replace`
             options = Options(*fields)
-        found, inputs = None, tensors
+        results = None
         if not is_watched():
-            if options.precision is not None:
-                inputs = with_copies(self.schedule, tensors, options)
-            found = plan.find(self.schedule, inputs, options, None, spare, rows, check)
-        if found is not None:
-            runner, keep, addresses, leading, tokens, count = found
-            if not keep:
-                return runner(inputs, addresses, leading, tokens, count)
-            if self.derivative is not None:
-                run = functools.partial(runner, inputs, addresses, leading, tokens, count)
-                return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
+            results = self._eager(tensors, options, check, rows, spare)
+        elif not must_dispatch():
+            with undispatched(self.op.name(), tensors):
+                results = self._eager(tensors, options, check, rows, spare)
+        if results is not None:
+            return results
         if check is not None:
             check()
         results = self.op(*tensors, *encode(options), False, rows)
@@ -101,6 +97,24 @@ class Op:
     def keeping(self, tensors: Sequence[Any], options: Options) -> Sequence[Any]:
         """For a Function other than its own, which needs what the backward pass keeps."""
         return self.op(*tensors, *encode(options), True, None)
+
+    def _eager(
+        self, tensors: Sequence[Any], options: Options, check: Any, rows: Any, spare: bool
+    ) -> Any:
+        """The results, or None if the call needs the dispatcher after all."""
+        inputs = tensors
+        if options.precision is not None:
+            inputs = with_copies(self.schedule, tensors, options)
+        found = plan.find(self.schedule, inputs, options, None, spare, rows, check)
+        if found is None:
+            return None
+        runner, keep, addresses, leading, tokens, count = found
+        if not keep:
+            return runner(inputs, addresses, leading, tokens, count)
+        if self.derivative is None:
+            return None
+        run = functools.partial(runner, inputs, addresses, leading, tokens, count)
+        return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
 
     def _run(self, call: Call) -> Sequence[Any]:
         tensors, options, keep, rows = call

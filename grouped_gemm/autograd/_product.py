@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouped_gemm.autograd._engine import wanted
 from grouped_gemm.autograd._fp8_copies import note_restored, note_saving
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.plan import PRODUCT, Options, ProductInputs
@@ -53,7 +54,7 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
 def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | None]:
     """Only a second derivative gives the pre-activation a gradient of its own."""
     pre, a, b, sizes, *parts = ctx.saved_tensors
-    needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
+    needs_a, needs_b, needs_bias = wanted(ctx)[:3]
     options = ctx.options
     if pre is not None:
         through = None if grad is None else derivative(options.activation, pre, grad)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grouped_gemm.autograd._engine import wanted
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.plan import MOVE, SORT, MoveInputs, Options
 from grouped_gemm.runtime.checks import weight_dtype
@@ -64,7 +65,7 @@ def _save(ctx: Any, call: Call, _: object) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """The three moves are the three derivatives of one sum over tokens, rows and weights."""
-    options, needs = ctx.options, MoveInputs(*ctx.needs_input_grad[:4])
+    options, needs = ctx.options, MoveInputs(*wanted(ctx)[:4])
     place = {"gather": "ordered", "combine": "tokens", "dots": "weights"}[options.move]
     rows, tokens, ordered, weights = MoveInputs(*ctx.saved_tensors)._replace(**{place: grad})
     rest = options.owned, options.backend

@@ -49,6 +49,7 @@ def refusal(product: Product, machine: Machine) -> str | None:
 
 
 def lower(builder: Builder, product: Product) -> None:
+    assert not refusal(product, builder.machine)  # or a launcher would ignore part of it
     more: dict[str, Any] = {"of_b": alignment.exchanges(product)}
     if product.fp8:
         name, usable = f"fp8_{_kernel(product)}", not product.accumulate

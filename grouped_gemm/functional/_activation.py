@@ -1,4 +1,7 @@
-"""An activation as an argument: a name, an Activation, or any callable."""
+"""An activation as an argument: a name, an Activation, or any callable.
+
+A subclass of Activation may compute anything, so it counts as a callable.
+"""
 
 from collections.abc import Callable
 
@@ -22,7 +25,7 @@ def resolve(activation: ActivationLike) -> Callable[[Tensor], Tensor]:
 
 def width(name: str, activation: object, n: int) -> int | None:
     """Of the activation of n features, if it is known. `name` is the weight that gives them."""
-    if not isinstance(activation, Activation):
+    if type(activation) is not Activation:
         return n if activation is None else None
     if activation.gated and n % 2:
         raise ValueError(f"{name} has N = {n}; expected an even one for {activation.name}")

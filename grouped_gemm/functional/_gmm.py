@@ -58,7 +58,7 @@ def gmm(
     function = named = None
     if activation is not None:
         function = activations.resolve(activation)
-        named = function if isinstance(function, Activation) else None
+        named = function if type(function) is Activation else None
     (values, scales, zeros, order), packing = as_arguments(b)
     options = Options(
         named,

@@ -15,6 +15,7 @@ from grouped_gemm.plan import Layer, Options
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.layout import overlaps
+from grouped_gemm.steps import Quantized
 
 
 def run(
@@ -43,7 +44,7 @@ def run(
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
     tensors = x, up, down, *rest, *up_parts, *down_parts
-    named = function if isinstance(function, Activation) else None
+    named = function if type(function) is Activation else None
     options = Options(
         named, backend, packing, down_packing, precision=precision, recompute=bool(recompute)
     )
@@ -57,11 +58,16 @@ def run(
 
 
 def _composed(function: Callable[[Tensor], Tensor], options: Options, layer: Layer) -> Tensor:
-    def forward() -> Tensor:
+    def forward(*_: object) -> Tensor:
         checked = partial(_activate, function, layer.down.shape[-1])
         return plan.forward(autograd.Composed(options), layer, checked)[0]
 
-    return checkpoint(forward, use_reentrant=False) if options.recompute else forward()
+    if not options.recompute:
+        return forward()
+    # Only for its arguments does checkpoint keep the device's random state, and watch for changes.
+    parts = [each.parts if isinstance(each, Quantized) else (each,) for each in (*layer,)]
+    tensors = [x for each in parts for x in each if x is not None]
+    return checkpoint(forward, *tensors, use_reentrant=False)
 
 
 @torch._disable_dynamo  # torch.compiler.disable would import Dynamo with the package: 2 s
@@ -134,7 +140,7 @@ def check_parameters(layer: Layer, activation: Any, options: Options, grouped: b
         [("E", None), hidden, ("I", None)] if grouped else [("out", None), ("I", None)],
     )
     experts = [("E", down.shape[0])] if grouped else []
-    if not isinstance(activation, Activation):
+    if type(activation) is not Activation:
         width: tuple[str, int | None] = ("width", None)
     else:
         width = ("2I", 2 * down.shape[-1]) if activation.gated else ("I", down.shape[-1])

@@ -1,5 +1,6 @@
 """Chooses each token's experts."""
 
+import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -70,6 +71,10 @@ def _check(
     check.device("the router's weight", weight, x.device)
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"x has shape {list(x.shape)}; expected [..., H={weight.shape[1]}]")
+    if (slots := math.prod(x.shape[:-1]) * rule.top_k) > check.MAX_DIMENSION:
+        raise ValueError(
+            f"x has {slots} slots at top_k = {rule.top_k}; expected at most {check.MAX_DIMENSION}"
+        )
     tokens = [("tokens", size) for size in x.shape[:-1]]
     if padding_mask is not None:
         check.tensor("padding_mask", padding_mask, [torch.bool])

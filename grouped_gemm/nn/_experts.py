@@ -40,10 +40,10 @@ class _Mlps(Layer):
         self.precision = checked_precision(precision)
         self.backend = backend
         self.activation = resolve(activation)
-        if isinstance(self.activation, Activation):
-            if gated not in (None, self.activation.gated):
-                raise ValueError(f"gated is {gated}; expected {not gated} for {activation}")
+        if gated is None and isinstance(self.activation, Activation):
             gated = self.activation.gated
+        if type(self.activation) is Activation and gated != self.activation.gated:
+            raise ValueError(f"gated is {gated}; expected {not gated} for {activation}")
 
         def add(name: str, outputs: int, inputs: int) -> None:
             weight = parameter(*stack, outputs, inputs, device=device, dtype=dtype)

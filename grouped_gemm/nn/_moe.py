@@ -1,13 +1,19 @@
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import ActivationLike, Aux, Balance
+from grouped_gemm.functional import Activation, ActivationLike, Aux, Balance, linear
 from grouped_gemm.nn._experts import Experts, SharedExperts
 from grouped_gemm.nn._router import Router
 from grouped_gemm.runtime.checks import weight_dtype
+
+
+class SharedGate(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)  # whose weight gradient loses no row
 
 
 class MoE(nn.Module):
@@ -31,7 +37,7 @@ class MoE(nn.Module):
         gated: bool | None = None,
         bias: bool = False,
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         selection_bias: bool = False,
         scale: float = 1.0,
         num_groups: int | None = None,
@@ -67,7 +73,7 @@ class MoE(nn.Module):
         if shared_intermediate:
             self.shared_experts = SharedExperts(hidden, shared_intermediate, **options)
         if shared_gate:
-            self.shared_expert_gate = nn.Linear(hidden, 1, bias=False, **place)
+            self.shared_expert_gate = SharedGate(hidden, 1, bias=False, **place)
 
     def forward(
         self,
@@ -113,10 +119,22 @@ class MoE(nn.Module):
         theirs = f"{prefix}gate.e_score_correction_bias"
         if theirs in state and getattr(self.gate, "selection_bias", None) is not None:
             state[f"{prefix}gate.selection_bias"] = state.pop(theirs)
-        for name in ("shared_expert", "shared_experts"):
-            keys = [f"{prefix}{name}.{part}_proj.weight" for part in ("gate", "up", "down")]
-            if "shared_experts" in self._modules and all(key in state for key in keys):
-                gate, up, down = map(state.pop, keys)
-                state[f"{prefix}shared_experts.gate_up_proj"] = torch.cat([gate, up])
-                state[f"{prefix}shared_experts.down_proj"] = down
+        names = ("shared_expert", "shared_experts") if "shared_experts" in self._modules else ()
+        for name, (kind, suffix) in itertools.product(names, [("weight", ""), ("bias", "_bias")]):
+            keys = [f"{prefix}{name}.{part}_proj.{kind}" for part in ("gate", "up", "down")]
+            if all(key in state for key in keys):
+                both = _joined(self.shared_experts.activation, keys[0], *map(state.pop, keys[:2]))
+                state[f"{prefix}shared_experts.gate_up_proj{suffix}"] = both
+                state[f"{prefix}shared_experts.down_proj{suffix}"] = state.pop(keys[2])
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _joined(activation: object, key: str, gate: Tensor, up: Tensor) -> Tensor:
+    """In the activation's order."""
+    if type(activation) is not Activation:
+        raise ValueError(
+            f"{key} is a gate apart from its up, and the activation is a callable, whose order is "
+            "unknown; expected them joined as shared_experts.gate_up_proj, or an Activation"
+        )
+    pair = (up, gate) if activation.order == "up_first" else (gate, up)
+    return torch.stack(pair, int(activation.order == "interleaved")).flatten(0, 1)

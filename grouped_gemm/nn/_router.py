@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 from torch.types import Device
 
 from grouped_gemm.functional import Balance, Routing, route, summed
@@ -17,7 +18,8 @@ class Router(nn.Module):
 
     Args:
         score: "softmax", "sigmoid" or "sqrt_softplus".
-        renormalize: scales each token's k weights to sum to 1.
+        renormalize: scales each token's k weights to sum to 1. By default it does unless k is 1,
+            where the weight would always be 1, and the router would get no gradient.
         scale: multiplies the weights after that.
         num_groups, top_groups, group_top_k: cuts the experts into that many runs, and lets a token
             choose only from its best top_groups. A run counts as the sum of its best group_top_k.
@@ -39,7 +41,7 @@ class Router(nn.Module):
         top_k: int,
         *,
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         selection_bias: bool = False,
         scale: float = 1.0,
         num_groups: int | None = None,
@@ -61,7 +63,7 @@ class Router(nn.Module):
         self.num_experts = num_experts
         self.top_k = top_k
         self.score = score
-        self.renormalize = renormalize
+        self.renormalize = top_k > 1 if renormalize is None else renormalize
         self.scale = scale
         self.num_groups, self.top_groups, self.group_top_k = num_groups, top_groups, group_top_k
         self.weight = parameter(num_experts, hidden, device=device, dtype=dtype)
@@ -99,7 +101,8 @@ class Router(nn.Module):
     ) -> None:
         """Raises it by `rate` for each expert under the mean load, and lowers it for those over.
 
-        Call it once a step, with that step's counts. It sums them over `group`, a process group.
+        Call it once a step, with that step's counts. It sums them over `group`, the process group
+        of the ranks that hold this router. A job of several ranks must give it.
         """
         if self.selection_bias is None:
             raise ValueError("the router has no selection_bias; expected selection_bias=True")
@@ -107,6 +110,8 @@ class Router(nn.Module):
         check.shape("tokens_per_expert", tokens_per_expert, [("E", self.num_experts)])
         if not 0 <= rate < math.inf:
             raise ValueError(f"rate is {rate}; expected a finite number from 0 up")
+        if group is None and dist.is_available() and dist.is_initialized():
+            _require_one_rank()
         counts = summed(tokens_per_expert.to(self.selection_bias.device, torch.float64), group)
         self.selection_bias += rate * (counts.sum() - self.num_experts * counts).sign()
 
@@ -129,6 +134,15 @@ class Router(nn.Module):
         names += ["scale"] * (self.scale != 1)
         names += ["num_groups", "top_groups", "group_top_k"] * (self.num_groups is not None)
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+def _require_one_rank() -> None:
+    """No default would do: under pipeline parallelism, other ranks hold other routers."""
+    if (ranks := dist.get_world_size()) > 1:
+        raise ValueError(
+            f"group is None in a job of {ranks} ranks, whose biases would drift apart; expected "
+            "the group of the ranks that hold this router, such as torch.distributed.group.WORLD"
+        )
 
 
 def _check_groups(

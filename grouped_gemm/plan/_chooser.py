@@ -109,9 +109,9 @@ class Chooser:
         self.builder.run(torch_steps.weigh, x, weights, sizes, out)
         return out
 
-    def gradient_of(self, x: Value) -> Value:
+    def gradient_of(self, x: Value, dtype: torch.dtype) -> Value:
         """Room for it, with the dimensions in the same order in memory."""
-        return self.builder.empty(x.shape, x.dtype, layout.memory_order(x.strides))
+        return self.builder.empty(x.shape, dtype, layout.memory_order(x.strides))
 
     def product(
         self,
@@ -246,6 +246,7 @@ class Chooser:
         return fp8.cast_weight(self.builder, _stack(weight), by_kernel=name == "hopper")
 
     def multiply(self, product: Product) -> None:
+        product.check()
         if product.adapter is not None:
             return self._multiply_with_adapter(product)
         if self.spec.options.precision and not product.fp8:
@@ -269,13 +270,18 @@ class Chooser:
         nothing = "there is nothing to multiply" if void else None
         splits = 1 if void else self._depth_splits(product)
         nothing = nothing or ("the depth is split" if splits > 1 else None)
+        sizes = product.sizes
+        if sizes is not None or not is_quantized:  # a back end must be asked about what it will get
+            sizes = self._sizes_for(name, sizes)
         if product.ending is not None:
             reason = "it fuses none" if name == "torch" else backend.refusal(product, self.machine)
             reason = nothing or reason
             if builder.refused(f"the ending in {name}'s epilogue", reason):
                 return self._end_apart(product)
         if product.epilogue is not None:
-            reason = nothing or backend.refusal(product._replace(gather=None), self.machine)
+            reason = nothing or backend.refusal(
+                product._replace(gather=None, sizes=sizes), self.machine
+            )
             if builder.refused(f"{product.step_name} in {name}'s epilogue", reason):
                 return self._split(product)
         if splits > 1:
@@ -291,10 +297,8 @@ class Chooser:
                 product = fp8.cast_rows(builder, product, gathers=True)
             elif reason:
                 product = product._replace(a=self.gathered(product.a, product.gather), gather=None)
-        if product.sizes is not None or not is_quantized:
-            product = product._replace(sizes=self._sizes_for(name, product.sizes))
         if not builder.is_empty(product.out):
-            backend.lower(builder, product)
+            backend.lower(builder, product._replace(sizes=sizes))
 
     def _backend(self, product: Product) -> str:
         machine, dtype, is_dense = self.machine, product.a.dtype, product.sizes is None

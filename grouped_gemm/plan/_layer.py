@@ -114,7 +114,7 @@ def backward(
     routing = layer.ids and Routing(builder.contiguous(kept.slots), builder.contiguous(layer.ids))
     weights = layer.weights and steps.convert(kept.row_weights or layer.weights, sums)
     parameters = {
-        name: steps.gradient_of(value) if needed and not defers.get(name) else None
+        name: steps.gradient_of(value, x.dtype) if needed and not defers.get(name) else None
         for name, value, needed in zip(Layer._fields, layer, needs, strict=True)
         if name not in ("x", "weights")
     }

@@ -90,6 +90,20 @@ class Product(NamedTuple):
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
     row_scales: Value | None = None  # [M], once they are
 
+    def check(self) -> None:
+        """A forward pass has checked this. But `Module.to` changes what that pass has saved."""
+        a, b, step = self.a, self.b, self.epilogue
+        fits = self.trans_a or self.depth == b.shape[-2]
+        fits &= self.sizes is None or self.sizes.shape[0] == self.experts
+        if isinstance(step, Differentiate):
+            fits &= step.pre.shape[1] == self.width * (1 + step.activation.gated)
+        for x in (b, self.bias):
+            if isinstance(x, Value) and (x.dtype != a.dtype or x.on_host or not fits):
+                raise RuntimeError(
+                    f"an operand is now {x}{', on another device' * x.on_host}, beside rows of "
+                    f"{a}; expected each to keep its type, device and shape until the backward pass"
+                )
+
     @property
     def step_name(self) -> str:
         """Of the last step that it fuses."""

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import keep_fp8_weights, nn
@@ -74,6 +75,24 @@ def test_a_change_that_torch_sees_is_followed_even_within(target):
             module.experts.down_proj.neg_()
             found = module(x)
         assert_same(found, module(x))
+
+
+@each_backend
+def test_an_optimisers_step_is_followed_even_within(target, steps):
+    x, results = target.randn(20, 72), []
+    for scope in (contextlib.nullcontext, keep_fp8_weights):
+        torch.manual_seed(0)
+        module = make(target)
+        optimizer = torch.optim.AdamW(module.parameters(), 0.01, fused=True)
+        steps.clear()
+        with scope():
+            for _ in range(3):
+                train_step(module, module, [x, x], contextlib.nullcontext)
+                optimizer.step()
+            results.append(module(x))
+    assert_same(*results)
+    assert casts(steps) == 3 * 4 + 2
+    assert not _global_optimizer_post_hooks
 
 
 @each_backend

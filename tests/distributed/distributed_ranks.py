@@ -97,6 +97,9 @@ close(loss, expected.load_balancing_loss)
 plain.gate.update_selection_bias(aux.tokens_per_expert, 1, group=dist.group.WORLD)
 load = expected.tokens_per_expert.float()
 close(plain.gate.selection_bias, (load.mean() - load).sign())
+if RANKS > 1:
+    with pytest.raises(ValueError, match=f"group is None in a job of {RANKS} ranks"):
+        plain.gate.update_selection_bias(aux.tokens_per_expert)
 
 # FSDP2 gathers each layer's weights anew for each pass, into memory that another's had.
 layers = torch.nn.Sequential(*(make_layer(seed) for seed in range(3))).bfloat16()
@@ -115,6 +118,13 @@ for _ in range(2):
         grads.append([p.grad.to_local().clone() for p in layers.parameters()])
     close(*grads, rtol=0, atol=0)
     torch.optim.SGD(layers.parameters(), lr=0.1).step()
+with keep_fp8_weights():  # the step changes the shards, which leaves no mark on what is gathered
+    before = layers(batches[0])
+    before.square().sum().backward()
+    torch.optim.SGD(layers.parameters(), lr=1).step()
+    after = layers(batches[0])
+assert not after.equal(before)
+close(after, layers(batches[0]), rtol=0, atol=0)
 
 if RANKS == 4:
     grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "ep"))

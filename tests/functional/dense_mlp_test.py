@@ -15,6 +15,7 @@ from support import (
     assert_matches,
     assert_same,
     capture,
+    each_gpu_backend,
     no_synchronisation,
     on_hopper,
     on_hopper_in_both_types,
@@ -159,3 +160,20 @@ def test_a_hook_may_give_saved_tensors_back_in_another_layout(target):
     expected, grad = with_gradients(ours, inputs)
     with saving_in_another_layout():
         assert_same(with_gradients(ours, inputs, grad)[0], expected)
+
+
+@each_gpu_backend
+@each_kind
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_forced_backend_writes_the_biases_gradients(target, activation, meaning, ratio, frozen):
+    target.require("bias")
+    x, up, down, *biases = layer(target, 300, ratio, hidden=64, intermediate=4096)
+
+    def forced(x, up, up_bias, down_bias, own=down):
+        named = {"up_bias": up_bias, "down_bias": down_bias, "activation": activation}
+        return mlp(x, up, own, **named, backend=target.backend)
+
+    def reference(x, up, up_bias, down_bias, own=down):
+        return reference_mlp(x, up, own.to(x.dtype), up_bias, down_bias, meaning)
+
+    assert_matches(forced, reference, [x, up, *biases, *[down] * (not frozen)])

@@ -207,7 +207,15 @@ def test_keeps_only_the_pre_activation_and_the_routing(target, format):
 
 @each_backend
 @pytest.mark.parametrize("activation", ["swiglu", "gelu", NAMED[-1][0]])
-def test_the_pre_activation_is_overwritten_only_in_the_last_backward_pass(target, activation):
+@pytest.mark.parametrize("watcher", [None, "profiler", "default device"])
+def test_the_pre_activation_is_overwritten_only_in_the_last_backward_pass(
+    target, activation, watcher, request
+):
+    if watcher:
+        profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        scope = profiler if watcher == "profiler" else torch.device(target.device)
+        scope.__enter__()
+        request.addfinalizer(lambda: scope.__exit__(None, None, None))
     (ids, w), ratio = routing(target, 900, 3), 1 if activation == "gelu" else 2
     leaves = [target.randn(900, 72), w, *weights(target, ratio, intermediate=200)]
     leaves, saved = [x.requires_grad_() for x in leaves], []

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grouped_gemm import gmm, keep_fp8_weights, mlp, moe, quantize, reserve_sms
+from grouped_gemm import gmm, keep_fp8_weights, quantize, reserve_sms
 from grouped_gemm.plan._runner import Runner
-from layer_support import SIZES, TRACED_GATE, E, H, keywords, routing, swiglu, weights
+from layer_support import SIZES, TRACED_GATE, H, assert_near, problem, swiglu
 from support import (
     BF16,
     FP32,
@@ -17,6 +17,7 @@ from support import (
     assert_same,
     capture,
     each_backend,
+    each_device,
     each_kernel,
     gather_everywhere,
     targets,
@@ -27,28 +28,6 @@ CPU = Target(None, "cpu", FP32)
 each_kind = pytest.mark.parametrize("kind", ["routed", "sorted", "dense"])
 each_activation = pytest.mark.parametrize("activation", ["swiglu", swiglu], ids=["named", "own"])
 in_fp8 = targets(("hopper", "cuda", BF16), ("torch", "cpu", BF16))
-
-
-def problem(target, kind, biases=False, rows=134):
-    """A function of the leaves and options; and the leaves: x, weights, up, down and biases."""
-    ids, w = routing(target, rows, 2)
-    sizes = None if kind == "dense" else target.sizes(SIZES if rows else [0] * E)
-    parameters = weights(target, experts=() if kind == "dense" else (E,))[: 4 if biases else 2]
-
-    def run(x, w, *rest, **options):
-        if kind == "routed":
-            return moe(x, ids, w, **keywords(target, *rest), **options)
-        w = w[..., 0] if kind == "sorted" or biases else None
-        return mlp(x, batch_sizes=sizes, row_weights=w, **keywords(target, *rest), **options)
-
-    leading = (2, rows // 2) if kind == "dense" else (rows,)
-    return run, [target.randn(*leading, H), w.view(*leading, 2), *parameters]
-
-
-def assert_near(actual, expected):
-    """Within a few roundings to 16 bits."""
-    for ours, right in zip(actual, expected, strict=True):
-        assert (ours.float() - right.float()).norm() <= 0.01 * right.float().norm()
 
 
 def backward(run, leaves, grad, **options):
@@ -155,6 +134,42 @@ def test_the_inputs_gradient_may_take_the_inputs_place(target, buffered):
     assert_near([leaves[0], buffer if buffered else grads[2]], expected[1:4:2])
 
 
+@each_device
+@each_activation
+@pytest.mark.parametrize("way", ["leaf", "view", "sum", "product"])
+def test_a_leaf_never_keeps_the_buffer_as_its_gradient(device, activation, way):
+    run, (x, *rest) = problem(Target(None, device, FP32), "sorted")
+    buffer, seen = torch.empty_like(x), []
+    make = {"view": lambda x: x.view(x.shape), "sum": lambda x: (x + 0).T.T, "product": torch.neg}
+    leaves = [x.clone().requires_grad_() for _ in range(2)]
+    for leaf, options in zip(leaves, ({}, {"input_grad_out": buffer}), strict=True):
+        for factor in (1, 3):
+            rows = make.get(way, lambda x: x)(leaf)
+            rows.register_hook(lambda grad: seen.append(grad.data_ptr()))
+            (run(rows, *rest, activation=activation, **options).sum() * factor).backward()
+    buffer.zero_()
+    torch.testing.assert_close(leaves[1].grad, leaves[0].grad)
+    assert way == "leaf" or seen[-1] == buffer.data_ptr()  # what made the rows reads it in place
+
+
+@each_activation
+def test_calls_share_a_buffer_only_one_after_the_other(activation):
+    run, (x, *rest) = problem(CPU, "sorted")
+    run, buffer = partial(run, activation=activation), torch.empty_like(x)
+
+    def in_turn(x, **options):
+        return run(2 * run(2 * x, *rest, **options), *rest, **options)
+
+    def side_by_side(x, **options):
+        return sum(run(rows, *rest, **options) for rows in [2 * x, 3 * x])
+
+    expected, grad = with_gradients(in_turn, [x])
+    with pytest.raises(RuntimeError, match="input_grad_out still holds another call's gradient"):
+        with_gradients(partial(side_by_side, input_grad_out=buffer), [x])
+    found = with_gradients(partial(in_turn, input_grad_out=buffer), [x], grad)[0]
+    torch.testing.assert_close(found, expected)
+
+
 @each_backend
 @pytest.mark.parametrize("kind", ["routed", "sorted"])
 def test_edge_no_rows(target, kind):
@@ -179,6 +194,29 @@ def test_edge_recomputing_keeps_only_the_input(target, kind, activation, biases)
     assert_near(found, expected)
     kept = sum(x.nbytes for x in saved if x.untyped_storage().data_ptr() not in given)
     assert kept <= 134 * 2 * 16
+
+
+@each_device
+@each_kind
+def test_recomputing_draws_the_same_dropout(device, kind):
+    run, leaves = problem(Target(None, device, FP32), kind)
+    run, results = partial(run, activation=lambda x: torch.dropout(swiglu(x), 0.5, True)), []
+    for recompute in (False, True):
+        torch.manual_seed(1)
+        results.append(with_gradients(partial(run, recompute=recompute), leaves, leaves[0])[0])
+    torch.testing.assert_close(*results)
+
+
+@each_kind
+@each_activation
+@pytest.mark.parametrize("changed", [0, 2, 3])
+def test_recomputing_refuses_inputs_that_have_changed(kind, activation, changed):
+    run, leaves = problem(CPU, kind)
+    inputs = [x.requires_grad_().clone() for x in leaves]
+    y = run(*inputs, activation=activation, recompute=True)
+    inputs[changed] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_recomputing_reruns_only_the_up_product():

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from grouped_gemm import QuantizedWeight, nn
+from grouped_gemm import Activation, QuantizedWeight, nn
 from support import BF16, FP64, assert_same, each_device, with_gradients
 
 SCORES = {
@@ -227,3 +227,35 @@ def test_refusals():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@each_device
+@pytest.mark.parametrize("score", SCORES)
+def test_a_router_of_one_slot_learns_by_default(device, score):
+    layer = nn.MoE(16, 8, 6, 1, score=score, device=device)
+    x = torch.randn(30, 16, device=device)
+    routing = layer.gate(x)
+    close(routing.expert_weights, routing.scores.amax(1, keepdim=True))
+    layer(x).square().sum().backward()
+    assert layer.gate.weight.grad.norm() > 1e-2
+    assert (nn.Router(16, 6, 1, renormalize=True)(x.cpu()).expert_weights == 1).all()
+    assert nn.Router(16, 6, 2).renormalize is True
+
+
+def test_too_many_slots_are_refused_before_anything_is_allocated():
+    x = torch.zeros(1, 16).expand(2**29 + 1, 16)
+    with pytest.raises(ValueError, match="1073741826 slots at top_k = 2; expected at most"):
+        nn.MoE(16, 8, 4096, 2)(x)
+
+
+@pytest.mark.parametrize("order", ["gate_first", "up_first", "interleaved"])
+def test_a_shared_gate_and_up_are_joined_in_the_layers_order(order):
+    gate, up, down = torch.nn.Linear(16, 8), torch.nn.Linear(16, 8), torch.nn.Linear(8, 16)
+    theirs = torch.nn.ModuleDict({"gate_proj": gate, "up_proj": up, "down_proj": down})
+    state, x = theirs.state_dict(prefix="shared_expert."), torch.randn(5, 16)
+    make = partial(nn.MoE, 16, 8, 4, 2, bias=True, shared_intermediate=8)
+    layer = make(activation=Activation("swiglu", order=order))
+    assert not layer.load_state_dict(state, strict=False).unexpected_keys
+    close(layer.shared_experts(x), down(F.silu(gate(x)) * up(x)))
+    with pytest.raises(ValueError, match="a callable, whose order is unknown"):
+        make(activation=F.glu, gated=True).load_state_dict(state, strict=False)

@@ -356,3 +356,20 @@ def test_the_cpu_takes_torchs_own_loop_where_the_operands_suit_it(mode, k, unuse
     found = gmm(a, b, torch.tensor(sizes), **flags(mode))
     torch.testing.assert_close(found, reference_gmm(a, b, sizes, mode))
     assert (steps[-1] == "torch.torchs_loop") == (k == 32)
+
+
+@pytest.mark.parametrize("backend", [None, "hopper", "cutlass", "blaslt", "torch"])
+@pytest.mark.parametrize("rows", [64, 2**16])
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_a_bias_gradient_goes_only_to_a_kernel_that_writes_it(backend, rows, precision):
+    new = partial(meta, trains=True)
+    options = {"activation": "gelu", "backend": backend, "precision": precision}
+    inputs = new(rows, 64), new(4096, 64), new(64, 4096)
+    backward = plans(gpu(90), lambda: mlp(*inputs, up_bias=new(4096), **options))[1]
+    users = [
+        (step.name, "grad_bias" in step.arguments)
+        for step in backward.instructions()
+        if backward.outputs[3] in [x.buffer for x in step.values()]
+    ]
+    assert users
+    assert all(name == "hopper.differentiate_dense" for name, is_fused in users if is_fused)

@@ -1,0 +1,45 @@
+"""What torch's autograd engine wants of the backward pass that is running."""
+
+from typing import Any
+
+import torch
+
+
+def is_retained() -> bool:
+    """Whether this pass leaves the graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def wanted(ctx: Any, always: bool = False) -> tuple[bool, ...]:
+    """`needs_input_grad`, less the gradients that this pass would throw away.
+
+    That tuple is the same in both halves of a split backward pass (pytorch/pytorch#174017). Under
+    `autograd.grad`, asking costs the host an exception for each leaf. So only a graph that is
+    retained, or was, is asked about, unless `always` is set.
+    """
+    needs = ctx.needs_input_grad
+    if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():  # a plain backward()
+        return needs
+    if not (always or is_retained() or hasattr(ctx, "was_asked")):
+        return needs
+    ctx.was_asked = True
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return tuple([needed and _will_run(next(nodes)) is not False for needed in needs])
+
+
+def accumulates(node: Any) -> bool:
+    """Whether this pass adds the node's gradient to a leaf's `.grad`."""
+    return hasattr(node, "variable") and _will_run(node) is True
+
+
+def has_memory(grad: object) -> bool:
+    """A gradient has none if it is absent, sparse, batched or traced."""
+    return type(grad) is torch.Tensor and torch._C._has_storage(grad)
+
+
+def _will_run(node: Any) -> bool | None:
+    """None for a leaf whose gradient `autograd.grad` returns."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
