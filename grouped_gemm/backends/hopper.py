@@ -49,7 +49,8 @@ def refusal(product: Product, machine: Machine) -> str | None:
 
 
 def lower(builder: Builder, product: Product) -> None:
-    assert not refusal(product, builder.machine)  # or a launcher would ignore part of it
+    # A launcher would ignore what it cannot do. Rows that are cast already were asked about before.
+    assert product.row_scales or not refusal(product, builder.machine)
     more: dict[str, Any] = {"of_b": alignment.exchanges(product)}
     if product.fp8:
         name, usable = f"fp8_{_kernel(product)}", not product.accumulate

@@ -29,7 +29,7 @@ def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
             f"layer.experts is a {type(experts).__name__}; expected a plain nn.Experts: shard the "
             "experts once, and before fully_shard"
         )
-    if any(isinstance(child, QuantizedWeight) for child in experts.children()):
+    if any(isinstance(weight, QuantizedWeight) for weight in experts.parameters()):
         raise TypeError("layer.experts is quantised; expected plain weights to shard")
     if mesh.ndim != 1:
         raise ValueError(f"mesh has {mesh.ndim} dimensions; expected one, such as mesh['ep']")

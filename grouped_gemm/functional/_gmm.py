@@ -11,13 +11,13 @@ from grouped_gemm.backends.sizes import zero_unused
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.plan import Options, forced_backend
-from grouped_gemm.quant import Weight, as_arguments
+from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
 
 
 def gmm(
     a: Tensor,
-    b: Weight,
+    b: Tensor,
     batch_sizes: Tensor,
     trans_a: bool = False,
     trans_b: bool = False,
@@ -95,7 +95,7 @@ def gmm(
 
 def _check(
     a: Tensor,
-    b: Weight,
+    b: Tensor,
     batch_sizes: Tensor,
     bias: Tensor | None,
     activation: Any,
@@ -103,7 +103,7 @@ def _check(
     options: Options,
 ) -> None:
     allowed = check.result_types(check.operands(a, {"a": a, "b": b, "bias": bias}))
-    if not isinstance(b, Tensor) and not options.trans_b:
+    if check.is_packed(b) and not options.trans_b:
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
     shape = _result_shape(a, b, batch_sizes, options.trans_a, options.trans_b, bias)
     check.out_dtype(options.dtype, allowed)
@@ -123,7 +123,7 @@ def _check(
 
 
 def _result_shape(
-    a: Tensor, b: Weight, batch_sizes: Tensor, trans_a: bool, trans_b: bool, bias: Tensor | None
+    a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool, bias: Tensor | None
 ) -> list[tuple[str, int]]:
     if trans_a and trans_b:
         raise ValueError("trans_a and trans_b are both True; expected at most one")

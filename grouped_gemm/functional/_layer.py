@@ -96,7 +96,7 @@ def _check_buffers(layer: Layer, buffers: Buffers) -> None:
             f"grad_buffers is a {type(pair).__name__}; expected a pair, for up and down"
         )
     for name, weight, given in zip(("up", "down"), layer[1:3], pair, strict=True):
-        if given is not None and not isinstance(weight, Tensor):
+        if given is not None and check.is_packed(weight):
             raise ValueError(
                 f"{name} is quantised, and has no gradient; expected None as its buffer"
             )
@@ -112,7 +112,7 @@ def _check_buffers(layer: Layer, buffers: Buffers) -> None:
                 raise ValueError(f"{name} is strided; expected a matrix, or a contiguous tensor")
     # The down product writes it, when x is needed only for the backward pass.
     needed = layer if torch.is_grad_enabled() else layer[1:]
-    inputs = [each for each in needed if isinstance(each, Tensor) and each.numel()]
+    inputs = [x for x in needed if x is not None and not check.is_packed(x) and x.numel()]
     if buffers.out is not None and not x.is_meta and overlaps(buffers.out, inputs):
         raise ValueError("out overlaps an input; expected memory of its own")
 

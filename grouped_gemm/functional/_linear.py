@@ -13,13 +13,13 @@ from grouped_gemm.backends.torch_loop import may_lose_tail
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.plan import Options, forced_backend
-from grouped_gemm.quant import Weight, as_arguments
+from grouped_gemm.quant import QuantizedWeight, as_arguments
 from grouped_gemm.runtime import checks as check
 
 
 def linear(
     x: Tensor,
-    weight: Weight,
+    weight: Tensor,
     bias: Tensor | None = None,
     *,
     activation: ActivationLike | None = None,
@@ -43,17 +43,14 @@ def linear(
     whole = isinstance(bias, Tensor) and bias.dim() > 1
     fused = function if type(function) is Activation and not whole else None
     checks: Any = partial(_check, x, weight, bias, function, residual, multiply_residual, backend)
-    by_torch = isinstance(weight, Tensor) and fused is None and backend in (None, "torch")
+    is_quantized = type(weight) is QuantizedWeight
+    by_torch = not is_quantized and fused is None and backend in (None, "torch")
     by_torch = by_torch and _torch_sums_all(x, weight)
     if by_torch or whole or residual is not None or multiply_residual:
         checks = checks()  # now, since they look at more than the op does
 
     is_named = function is None or type(function) is Activation
-    if (
-        (whole or residual is not None or final_relu)
-        and is_named
-        and not isinstance(weight, Tensor)
-    ):
+    if (whole or residual is not None or final_relu) and is_named and is_quantized:
         inputs = x, bias if whole else None, residual, None if whole else bias
         if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)):
             buffers, packing = as_arguments(weight)
@@ -62,7 +59,6 @@ def linear(
             return ended_product((*inputs, *buffers), options, checks)[0]
 
     if by_torch:
-        assert isinstance(weight, Tensor)
         rows = math.prod(x.shape[:-1])
         if bias is not None and whole:
             y = F.linear(x.reshape(rows, x.shape[-1]), weight, bias.reshape(rows, weight.shape[0]))
@@ -83,7 +79,9 @@ def linear(
 
 def _torch_sums_all(x: Any, weight: Any) -> bool:
     """Whether F.linear and its gradients are clear of a fault of cuBLAS's, which our op avoids."""
-    if not (isinstance(x, Tensor) and x.is_cuda and x.dim() and weight.dim() == 2):
+    if not (isinstance(x, Tensor) and x.is_cuda and isinstance(weight, Tensor)):
+        return True
+    if x.dim() == 0 or weight.dim() != 2:  # which the checks will name
         return True
     n, k = weight.shape
     if not torch.is_grad_enabled():
@@ -95,7 +93,7 @@ def _torch_sums_all(x: Any, weight: Any) -> bool:
 
 def _check(
     x: Tensor,
-    weight: Weight,
+    weight: Tensor,
     bias: Tensor | None,
     activation: Any,
     residual: Tensor | None,

@@ -9,14 +9,13 @@ from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
 from grouped_gemm.plan import Layer, Options
-from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
 
 
 def mlp(
     x: Tensor,
-    up: Weight,
-    down: Weight,
+    up: Tensor,
+    down: Tensor,
     batch_sizes: Tensor | None = None,
     *,
     up_bias: Tensor | None = None,

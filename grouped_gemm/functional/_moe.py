@@ -9,7 +9,6 @@ from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
 from grouped_gemm.plan import Layer, Options
-from grouped_gemm.quant import Weight
 from grouped_gemm.runtime import checks as check
 
 
@@ -17,8 +16,8 @@ def moe(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    up: Weight,
-    down: Weight,
+    up: Tensor,
+    down: Tensor,
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -41,9 +40,11 @@ def moe(
     return run(_check, layer, activation, backend, precision, recompute, buffers)
 
 
-def adapted_moe(layer: Layer, activation: ActivationLike, precision: str | None) -> Tensor:
+def adapted_moe(
+    layer: Layer, activation: ActivationLike, precision: str | None, backend: str | None = None
+) -> Tensor:
     """moe with low-rank adapters, which must have the type that it computes in."""
-    return run(_check, layer, activation, None, precision)
+    return run(_check, layer, activation, backend, precision)
 
 
 def _check(layer: Layer, activation: Any, options: Options) -> None:

@@ -1,7 +1,9 @@
-"""peft's LoRA on a transformers model's experts, plain or quantised, with no merged weights."""
+"""peft's LoRA on experts, plain or quantised, with no merged weights; and merging when asked.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+peft's modules get the classes here as it puts them into a model. It tells them by their names.
+"""
+
+import importlib
 from typing import Any
 
 import peft
@@ -9,84 +11,161 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from grouped_gemm.integrations.transformers import NAME, is_experts, is_known
-from grouped_gemm.quant import QuantizedWeight
-from grouped_gemm.runtime.checks import autocast_dtype
+from grouped_gemm import quant
+from grouped_gemm.nn import Experts
+from grouped_gemm.runtime.checks import autocast_dtype, is_packed
 
 __all__ = ["get_peft_model", "load_peft_model"]
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def get_peft_model(model: Any, config: Any, *arguments: Any, **options: Any) -> Any:
-    """peft's own, for a LoraConfig whose target_parameters name the experts' weights."""
-    with _adapting(model):
-        return peft.get_peft_model(model, config, *arguments, **options)
+    """peft's own, which also puts the experts of a transformers model on grouped_gemm."""
+    _transformers().use_our_experts(model)
+    return peft.get_peft_model(model, config, *arguments, **options)
 
 
 def load_peft_model(model: Any, name: Any, *arguments: Any, **options: Any) -> Any:
     """Likewise PeftModel.from_pretrained, for an adapter on the Hub or in a folder."""
-    with _adapting(model):
-        return peft.PeftModel.from_pretrained(model, name, *arguments, **options)
+    _transformers().use_our_experts(model)
+    return peft.PeftModel.from_pretrained(model, name, *arguments, **options)
 
 
-class ParamWrapper(lora.ParamWrapper):
-    """Hands its factors to the experts. peft tells its wrappers by this name."""
+class _Merging:
+    """Into a quantised weight it lets peft merge a plain copy, and rounds that again."""
+
+    parameter_name = "weight"
+    unmerged: Any = None  # the weight as it was, on the CPU
+    get_base_layer: Any
+    merged_adapters: list[str]
+
+    def merge(self: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
+        self.check_merge(adapter_names)
+        owner, key = self.get_base_layer(), self.parameter_name
+        if not is_packed(weight := getattr(owner, key)):
+            return super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+        stored, before = quant.real(owner, key), len(self.merged_adapters)
+        owner._parameters[key] = plain = nn.Parameter(stored.dequantize(), False)
+        try:
+            super().merge(safe_merge, adapter_names)  # type: ignore[misc]
+        finally:
+            plain, owner._parameters[key] = owner._parameters[key], weight
+        if len(self.merged_adapters) > before:
+            if not before:
+                vars(self)["unmerged"] = stored.to("cpu", copy=True)
+            _write(owner, key, quant.quantize_like(plain, stored))
+
+    def unmerge(self: Any) -> None:
+        owner, key = self.get_base_layer(), self.parameter_name
+        if self.unmerged is None or not is_packed(weight := getattr(owner, key)):
+            vars(self)["unmerged"] = None
+            self.check_merge([])
+            return super().unmerge()  # type: ignore[misc]
+        # peft has biases and its variants' state to restore too.
+        owner._parameters[key] = nn.Parameter(quant.real(owner, key).dequantize(), False)
+        try:
+            super().unmerge()  # type: ignore[misc]
+        finally:
+            owner._parameters[key] = weight
+        _write(owner, key, vars(self).pop("unmerged"))
+
+    def check_merge(self: Any, names: Any = None) -> None:
+        owner, key = self.get_base_layer(), self.parameter_name
+        weight = getattr(owner, key)
+        if hasattr(owner, "has_gate") and _transformers().is_their_fp8(owner):
+            raise ValueError(
+                f"{key} is in transformers' FP8 experts; expected a model from "
+                "grouped_gemm.integrations.transformers.from_pretrained to merge into"
+            )
+        if is_packed(getattr(weight, "_local_tensor", None)):
+            raise ValueError(
+                f"{key} is quantised and sharded; expected a whole model to merge into"
+            )
+        for name in (self.active_adapters if names is None else names) if is_packed(weight) else ():
+            factors = [each[name].weight for each in (self.lora_A, self.lora_B) if name in each]
+            if not all(x.is_meta or x.isfinite().all() for x in factors):
+                raise ValueError(
+                    f"the adapter {name!r} has NaN or infinity; expected finite numbers"
+                )
+
+
+class Linear(_Merging, lora.Linear):
+    pass
+
+
+class ParamWrapper(_Merging, lora.ParamWrapper):
+    """Hands its factors to the experts."""
+
+    obstacles: Any  # a function that says why they cannot take them
 
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        experts = self.get_base_layer()
         names = [name for name in self.active_adapters if name in self.lora_A]
-        idle = self.disable_adapters or self.merged or not names or "adapter_names" in options
-        if idle or experts.config._experts_implementation != NAME:
+        if self.disable_adapters or self.merged or not names or "adapter_names" in options:
+            return super().forward(x, *arguments, **options)
+        experts = self.get_base_layer()
+        if obstacles := self.obstacles(experts):
+            weight = self.get_param()
+            if is_packed(weight) or weight.element_size() == 1:
+                raise ValueError(
+                    f"{self.parameter_name} is quantised and has a LoRA, but grouped_gemm cannot "
+                    f"run it with {', '.join(obstacles)}; expected experts without that"
+                )
             return super().forward(x, *arguments, **options)
         dtype = autocast_dtype(x) or x.dtype
-        pairs = [self._factors(name, dtype) for name in names]
+        pairs = [self._factors(name, x.device, dtype) for name in names]
         a, b = zip(*pairs, strict=True)
         factors = pairs[0] if len(pairs) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
         adapters = options.pop("adapters", {}) | {self.parameter_name: factors}
         return self.base_layer(x, *arguments, adapters=adapters, **options)
 
-    def _factors(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _factors(
+        self, name: str, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
         """peft keeps the expert outermost in A, and innermost in B."""
-        a = self.lora_A[name].weight.to(dtype).unflatten(0, (self.num_experts, -1))
-        b = self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        a, b = self.lora_A[name].weight, self.lora_B[name].weight
+        if a.is_meta:  # offloaded
+            a, b = (quant.real(x[name], "weight").to(device) for x in (self.lora_A, self.lora_B))
+        a = a.to(dtype).unflatten(0, (self.num_experts, -1))
+        b = b.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
         return a * self.scaling[name], b.to(dtype, memory_format=torch.contiguous_format)
 
-    def get_param(self) -> Any:
-        weight = super().get_param()
-        if isinstance(weight, QuantizedWeight):
-            return _stand_in(self.get_base_layer(), weight)
-        return weight
 
-    def merge(self, *arguments: Any, **options: Any) -> None:
-        if isinstance(super().get_param(), QuantizedWeight):
-            raise ValueError(
-                f"{self.parameter_name} is quantised; expected plain experts to merge into"
-            )
-        super().merge(*arguments, **options)
+class LoraModel(lora.LoraModel):
+    def _check_merge_allowed(self) -> None:
+        """Before any layer is merged."""
+        super()._check_merge_allowed()
+        for module in self.modules():
+            if isinstance(module, _Merging):
+                module.check_merge()
 
 
-@contextmanager
-def _adapting(model: Any) -> Iterator[None]:
-    """peft finds only parameters, so for now one stands in for each quantised weight."""
-    experts: list[Any] = [x for x in model.modules() if is_experts(x) and is_known(x)]
-    hidden = [
-        (x, key, x._modules.pop(key)) for x in experts for key in _WEIGHTS if key in x._modules
-    ]
-    for owner, key, weight in hidden:
-        owner.register_parameter(key, _stand_in(owner, weight))
-    try:
-        yield
-    finally:
-        for owner, key, weight in hidden:
-            del owner._parameters[key]
-            setattr(owner, key, weight)
-    for module in model.modules():
-        wraps = type(module) is lora.ParamWrapper and module.parameter_name in _WEIGHTS
-        if wraps and (base := module.get_base_layer()) in experts:
-            module.__class__, base.config._experts_implementation = ParamWrapper, NAME
+def adopt(module: Any) -> None:
+    ours = {lora.Linear: Linear, lora.ParamWrapper: ParamWrapper, lora.LoraModel: LoraModel}
+    if type(module) is lora.ParamWrapper:
+        base = module.get_base_layer()
+        if module.parameter_name not in _STACKS:
+            module.obstacles = _no_experts
+        elif hasattr(base, "has_gate"):
+            module.obstacles = _transformers().obstacles
+        else:
+            module.obstacles = _none if type(base).forward is Experts.forward else _no_experts
+    module.__class__ = ours.get(type(module), type(module))
 
 
-def _stand_in(experts: Any, weight: QuantizedWeight) -> nn.Parameter:
-    """Of its shape as the module has it, in no memory."""
-    zeros = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
-    return nn.Parameter(zeros.mT if experts.is_transposed else zeros, requires_grad=False)
+def _none(module: nn.Module) -> list[str]:
+    return []
+
+
+def _no_experts(module: nn.Module) -> list[str]:
+    return [f"the forward of a {type(module).__name__}"]
+
+
+def _write(owner: nn.Module, key: str, value: Tensor) -> None:
+    """In place, so that a CUDA graph follows."""
+    weight = getattr(owner, key)
+    quant.replace(owner, key, value if weight.is_meta else weight.copy_(value))
+
+
+def _transformers() -> Any:
+    """Our own layers need no particular release of transformers."""
+    return importlib.import_module("grouped_gemm.integrations.transformers")

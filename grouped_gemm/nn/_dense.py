@@ -48,7 +48,7 @@ class FusedDense(Layer):
         reset_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self._fetch("weight"), self.bias, backend=self.backend)
+        return linear(input, self.weight, self.bias, backend=self.backend)
 
     def extra_repr(self) -> str:
         return describe(self, "in_features", "out_features", bias=self.bias)
@@ -91,8 +91,8 @@ class FusedDenseGeluDense(Layer):
     def forward(self, input: Tensor) -> Tensor:
         return mlp(
             input,
-            self._fetch("weight1"),
-            self._fetch("weight2"),
+            self.weight1,
+            self.weight2,
             up_bias=self.bias1,
             down_bias=self.bias2,
             activation="gelu_tanh",

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import Activation, ActivationLike, mlp, moe, resolve
+from grouped_gemm import plan
+from grouped_gemm.functional import Activation, ActivationLike, adapted_moe, mlp, moe, resolve
 from grouped_gemm.nn._parameters import (
     Layer,
     check_counts,
@@ -75,7 +76,7 @@ class _Mlps(Layer):
         }
 
     def _projection(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return self._fetch(name), getattr(self, f"{name}_bias")
+        return getattr(self, name), getattr(self, f"{name}_bias")
 
     def _weight_names(self) -> tuple[str, ...]:
         return self._up_name, "down_proj"
@@ -111,8 +112,18 @@ class Experts(_Mlps):
         super().__init__((num_experts,), hidden, intermediate, **options)
         self.num_experts = num_experts
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        return moe(x, expert_ids, expert_weights, **self._arguments())
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, adapters: Any = None
+    ) -> Tensor:
+        """`adapters` holds LoRA's a [E, r, K] and b [E, N, r], by the name of their weight."""
+        if adapters is None:
+            return moe(x, expert_ids, expert_weights, **self._arguments())
+        (up, up_bias), (down, down_bias) = map(self._projection, self._weight_names())
+        factors = [x for name in self._weight_names() for x in adapters.get(name, (None, None))]
+        layer = plan.Layer._make(
+            (x, up, down, up_bias, down_bias, expert_weights, *factors, expert_ids, None)
+        )
+        return adapted_moe(layer, self.activation, self.precision, self.backend)
 
     def extra_repr(self) -> str:
         names = "hidden", "intermediate", "num_experts", "activation"

@@ -45,10 +45,9 @@ class GroupedLinear(Layer):
         reset_linear(self.weight, self.bias)
 
     def forward(self, x: Tensor, batch_sizes: Tensor) -> Tensor:
-        weight = self._fetch("weight")
         return gmm(
             x,
-            weight,
+            self.weight,
             batch_sizes,
             trans_b=True,
             bias=self.bias,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.quant import QuantizedWeight
+from grouped_gemm.quant import QuantizedWeight, upgrade
 from grouped_gemm.runtime import checks
 from grouped_gemm.runtime.checks import MAX_DIMENSION, MAX_EXPERTS
 
@@ -47,23 +47,13 @@ def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
 
 
 class Layer(nn.Module):
-    """A module whose weights may be assigned a QuantizedWeight, which torch's would refuse."""
+    """A module whose weights may be quantised."""
 
     precision: str | None = None  # for a pickle that has none
 
     def _weight_names(self) -> tuple[str, ...]:
         return ("weight",)
 
-    def _fetch(self, name: str) -> Any:
-        """A quantised weight with offloading hooks is in place only while it is called."""
-        weight = getattr(self, name)
-        if isinstance(weight, QuantizedWeight) and (
-            "forward" in weight.__dict__ or weight._forward_pre_hooks
-        ):
-            return weight()
-        return weight
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, QuantizedWeight):
-            self._parameters.pop(name, None)
-        super().__setattr__(name, value)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        upgrade(self)

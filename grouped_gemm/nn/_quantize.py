@@ -1,14 +1,16 @@
 """Quantises the layers of a module in place."""
 
 import importlib
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from grouped_gemm.nn._dense import FusedDense, FusedDenseGeluDense
 from grouped_gemm.nn._experts import Experts, SharedExperts
 from grouped_gemm.nn._linear import GroupedLinear
+from grouped_gemm.nn._peft import follow_peft
 from grouped_gemm.quant import QuantizedWeight, check_format, quantize
+from grouped_gemm.runtime.progress import progress
 
 _LAYERS = (Experts, SharedExperts, GroupedLinear, FusedDense, FusedDenseGeluDense)
 M = TypeVar("M", bound=nn.Module)
@@ -50,13 +52,14 @@ def quantize_module(
         else:
             _check(title, weight)
             places.setdefault(id(weight), []).append((layer, name))
-    for owners in places.values():
-        weight = getattr(*owners[0])
-        weight = weight.mT if getattr(owners[0][0], "is_transposed", False) else weight
-        quantized = quantize(weight, format, group_size, symmetric=symmetric)
+    for owners in progress(list(places.values()), "Quantising"):
+        weight, turned = getattr(*owners[0]), getattr(owners[0][0], "is_transposed", False)
+        new = quantize(weight.mT if turned else weight, format, group_size, symmetric=symmetric)
+        new = cast(QuantizedWeight, new.mT) if turned else new
         for owner, name in owners:
-            del owner._parameters[name]
-            setattr(owner, name, quantized)
+            setattr(owner, name, new)
+    for part in module.modules():
+        follow_peft(part)
     if theirs:
         integration.mark_quantized(module)
     return module
@@ -64,9 +67,11 @@ def quantize_module(
 
 def _transformers(module: nn.Module) -> Any:
     """Our integration, which imports transformers, if the module has experts of theirs."""
-    if not any(hasattr(part, "has_gate") and hasattr(part, "config") for part in module.modules()):
-        return None
-    return importlib.import_module("grouped_gemm.integrations.transformers")
+    for part in module.modules():
+        is_llama4 = type(part).__name__ == "Llama4TextMoe"
+        if is_llama4 or (hasattr(part, "has_gate") and hasattr(part, "config")):
+            return importlib.import_module("grouped_gemm.integrations.transformers")
+    return None
 
 
 def _check_same(name: str, weight: QuantizedWeight, asked: tuple[str, int | None, bool]) -> None:

@@ -1,48 +1,32 @@
-"""QuantizedWeight, and its stored form."""
+"""QuantizedWeight: a frozen parameter that wraps packed matrices."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from grouped_gemm.quant import formats
-from grouped_gemm.quant.formats import BY_CODE, FORMATS, Format, Levels, Packed, Packing
-from grouped_gemm.runtime import checks as check
-from grouped_gemm.runtime.layout import flat
+from grouped_gemm.quant import _cuts, _given, _ops, _stored
+from grouped_gemm.quant.formats import PARTS, Packed, Packing
 
-FORMAT_VERSION = 2  # which added the floats. Integers are still stored as version 1.
-_BUFFERS = Packed._fields[:4]
+# The attributes that hold the parts. A tensor has a `values` of its own.
+_INNER = ("packed_values", *PARTS[1:])
 
 
-def check_format(
-    format: str, group_size: int | None, symmetric: bool = True
-) -> tuple[Format, int | None]:
-    """Returns it, and the group size with its default filled in."""
-    if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"format is {format!r}; expected one of {', '.join(map(repr, FORMATS))}")
-    kind = FORMATS[format]
-    if not (symmetric or kind.takes_zeros):
-        raise ValueError(f"zero points are asked for; expected none, since {format} has none")
-    if group_size is None:
-        return kind, kind.group_sizes[0]
-    if type(group_size) is not int or group_size not in kind.group_sizes:
-        sizes = ", ".join(str(size) for size in kind.group_sizes if size)
-        default = "channels" if None in kind.group_sizes else "the same"
-        raise ValueError(f"group_size is {group_size!r}; expected {sizes}, or None for {default}")
-    return kind, group_size
+class Marks(NamedTuple):
+    """What torch's tools make a weight remember. Its aliases and its copies inherit them."""
+
+    room: int | None = None  # the length of the weight whose start it is: FSDP pads its shards
+    origin: tuple[Packed, int] | None = None  # of rows that a slice had to copy, and where they lie
+    on_offload: Callable[[], None] | None = None
 
 
-def stack_shape(name: str, matrices: Tensor) -> tuple[int, int, int]:
-    check.shape(name, matrices, [("E", None)] * (matrices.dim() - 2) + [("N", None), ("K", None)])
-    return math.prod(matrices.shape[:-2]), matrices.shape[-2], matrices.shape[-1]
-
-
-class QuantizedWeight(nn.Module):
+class QuantizedWeight(Tensor):
     """Frozen matrices [..., N, K] that stand for (values - zeros) * scales.
 
-    It is a module, so that it moves and is saved with the module that holds it.
+    It is a parameter of that shape, which never requires grad. Moves, casts, copies, `mT` and cuts
+    along the first dimension keep it packed. Any other op reads it dequantised, or raises if it
+    would write to it.
 
     Args:
         values: integers [..., N, K]. uint8 counts from 0, and the other types are signed. For the
@@ -58,316 +42,300 @@ class QuantizedWeight(nn.Module):
         group_index: [..., K], each column's group, if they are not in order (GPTQ's g_idx).
     """
 
-    header: Tensor
-    values: Tensor
+    _is_param = is_packed = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    packed_values: Tensor
     scale_bits: Tensor
     zeros: Tensor | None
     order: Tensor | None
+    format: str
+    group_size: int | None
+    packing: tuple[int, ...]  # a Packing's fields
+    transposed: bool  # its last two dimensions are those of the packed matrices, exchanged
+    upright: "QuantizedWeight | None"  # its transpose, if it is transposed
+    marks: Marks
+    pending: dict[str, Tensor]  # stored tensors that have come, and do not make a weight yet
+    fault: str | None  # why our ops cannot take it
 
-    def __init__(
-        self,
-        values: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None = None,
-        *,
-        format: str,
-        group_size: int | None = None,
-        group_index: Tensor | None = None,
-        global_scale: Tensor | None = None,
-        global_divisor: Tensor | None = None,
-    ) -> None:
-        super().__init__()
-        kind, group_size = check_format(format, group_size, zeros is None)
-        check.tensor("values", values, kind.value_types)
-        count, n, _ = shape = stack_shape("values", values)
-        if group_index is not None and format == "fp8":
-            raise ValueError(
-                "group_index is given; expected None, since fp8's columns lie in order"
-            )
-        order = _order(group_index, values, group_size)
-        has_zeros = zeros is not None or (kind.takes_zeros and values.dtype == torch.uint8)
-        data = formats.allocate(shape, kind, group_size or 0, has_zeros, False, values.device)
+    def __new__(
+        cls, values: Tensor, *arguments: Any, requires_grad: bool = False, **options: Any
+    ) -> "QuantizedWeight":
+        if not isinstance(values, QuantizedWeight):
+            return wrap(*_given.pack(values, *arguments, **options))
+        # accelerate makes a parameter anew by its class, whenever it moves or offloads one.
+        if values.marks.on_offload is not None:
+            values.marks.on_offload()
+        return values.like(values.packed())
 
-        def per_group(name: str, x: Tensor, dtypes: Sequence[torch.dtype]) -> Tensor:
-            check.tensor(name, x, dtypes)
-            check.device(name, x, values.device)
-            rows = [("rows", size) for size in values.shape[:-1]]
-            bare = group_size is None and x.dim() < values.dim()
-            check.shape(name, x, rows if bare else [*rows, ("groups", data.groups)])
-            return x.detach().reshape(count, n, data.groups)
-
-        given = Levels(
-            values.reshape(shape),
-            per_group("scales", scales, kind.scale_types),
-            None if zeros is None else per_group("zeros", zeros, kind.value_types),
-            _factors(kind, values, global_scale=global_scale, global_divisor=global_divisor),
-        )
-        for place in data.slices():
-            part = kind.accept(Levels._make(x if x is None else x[place] for x in given))
-            if order is not None:
-                columns = order[place[0]].unsqueeze(1).expand_as(part.values)
-                part = part._replace(values=part.values.gather(2, columns))
-            data.write(place, part)
-        dtype = scales.dtype if scales.dtype in check.FLOATS else torch.float32
-        self._adopt(data._replace(order=order), values.shape, dtype)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """That dequantize gives by default."""
-        return self._dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.header.device
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self._shape)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for name, buffer in self.named_buffers() if name != "header")
-
-    def dim(self) -> int:
-        return len(self._shape)
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """By default in the type of the weight, or of the scales, that it was made from."""
-        return self.packed().dequantize(dtype or self._dtype).view(self._shape)
-
-    def extra_repr(self) -> str:
-        return f"{list(self._shape)}, format={self.format}, group_size={self.group_size}"
-
-    def forward(self) -> "QuantizedWeight":
-        """The weight as it is now. Offloading hooks put the buffers in place only for this call."""
-        return wrap(self.packed(), self._shape, self._dtype)
-
-    def parts(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-        """The four buffers, not yet checked, and the Packing that they must have."""
-        buffers = self._buffers
-        if self._pending:
-            raise ValueError(
-                f"the QuantizedWeight has loaded only {', '.join(self._pending)} of another "
-                "format; expected the rest of its state dict"
-            )
-        if not torch.compiler.is_compiling() and buffers["header"] is not self._seen_header:
-            self._follow_header()
-        tensors = buffers["values"], buffers["scale_bits"], buffers["zeros"], buffers["order"]
-        return tensors, self._packing
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
 
     def packed(self) -> Packed:
-        """The buffers, checked: tools that offload or load a model assign to them directly."""
-        buffers = self.parts()[0]
-        for name, found, expected in zip(_BUFFERS, buffers, self._layout, strict=True):
-            if (None if found is None else (found.dtype, found.shape)) != expected or (
-                found is not None and found.device != self.device
-            ):
-                given = found if found is None else (found.dtype, found.shape, found.device)
-                raise ValueError(
-                    f"the QuantizedWeight's {name} is {given}; expected {expected} on {self.device}"
-                )
-        numbers = self._shape[-2], self._shape[-1], FORMATS[self.format], self.group_size or 0
-        return Packed(self.values, self.scale_bits, self.zeros, self.order, *numbers)
+        if self.pending:
+            raise ValueError(self.fault)
+        return self._data()
 
-    def _follow_header(self) -> None:
-        """A header that was assigned says what the other buffers hold."""
-        if not self.header.is_meta and self.header.tolist() != self._fields:
-            stored = from_state_dict(dict(self.named_buffers()))
-            self._adopt(stored.packed(), stored.shape, stored._dtype)
-        self.__dict__["_seen_header"] = self.header
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """By default in the weight's type."""
+        data = self.packed()
+        plain = data.dequantize(dtype or self.dtype)
+        return (plain.mT if self.transposed else plain).reshape(self.shape)
 
-    def _adopt(self, data: Packed, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.format, self.group_size = data.format.name, data.group_size or None
-        self._shape, self._dtype = tuple(shape), dtype
-        self._layout = [None if x is None else (x.dtype, x.shape) for x in data[:4]]
-        self._pending: dict[str, Tensor] = {}
-        self._fields = [
-            _version(data.format),
-            data.format.code,
-            data.group_size,
-            int(data.zeros is not None),
-        ]
-        self._fields += [int(data.order is not None), check.FLOATS.index(dtype), *shape]
-        sizes = len(shape), len(data.values), data.n, data.k
-        self._packing = tuple(Packing._make([*self._fields[1:5], *sizes]))
-        self._write_header(data.values.device)
-        for name in _BUFFERS:
-            self.register_buffer(name, getattr(data, name))
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(x.nbytes for x in self._data()[:4] if x is not None)
 
-    def _write_header(self, device: torch.device) -> None:
-        """It is a tensor, since safetensors holds nothing else."""
-        self.register_buffer("header", torch.tensor(self._fields, device=device))
-        self.__dict__["_seen_header"] = self.header
+    def like(self, data: Packed, shape: Sequence[int] | None = None, **changes: Any) -> Any:
+        """A weight of those parts, with all else as in this one."""
+        same = {"dtype": self.dtype, "transposed": self.transposed, "marks": self.marks}
+        return wrap(data, self.shape if shape is None else shape, **same | changes)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
-        """Follows moves, but no cast: Module.type would convert integer buffers too."""
+    def data_ptr(self) -> int:
+        """accelerate takes weights with one pointer for tied. No kernel can read from this one."""
+        address = self.packed_values.data_ptr()
+        return address and address | 1 << 62
 
-        def move(buffer: Tensor) -> Tensor:
-            moved = fn(buffer)
-            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-
-        self._follow_header()
-        super()._apply(move, recurse)
-        if self.header is not self._seen_header:  # to_empty has left it unwritten
-            self._write_header(self.header.device)
+    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.header.is_meta:
-            destination[f"{prefix}header"] = torch.tensor(self._fields, device="cpu")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self.become(value)
+        elif name in (*PARTS, *_INNER):
+            name = name.removeprefix("packed_")
+            part = _stored.checked(value, name, self._data(), "the QuantizedWeight's ")
+            self.become(self.like(self._data()._replace(**{name: part})))
+        elif name != "requires_grad":
+            super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        """Takes on the stored format, whatever its own was.
+    def __setitem__(self, index: Any, value: Any) -> None:
+        part = self[index]
+        if not isinstance(part, QuantizedWeight):
+            raise _ops.frozen("an assignment to its elements")
+        part.copy_(value)
 
-        A sharded file gives the keys in several calls. Those that do not fit wait for the others.
+    def become(self, other: Tensor) -> None:
+        """Takes another's parts in place, so that whoever holds this weight has them."""
+        if not isinstance(other, QuantizedWeight):
+            raise _ops.frozen("an assignment to its data")
+        other = other.like(other.packed(), marks=self.marks._replace(origin=None))
+        if (other.device, other.dtype, other.shape) != (self.device, self.dtype, self.shape):
+            torch.utils.swap_tensors(self, other)
+        else:
+            vars(self).update(vars(other))
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        fields = f"format={self.format}, group_size={self.group_size}, dtype={self.dtype}"
+        return f"QuantizedWeight({list(self.shape)}, {fields}, device={self.device})"
+
+    def _data(self) -> Packed:
+        return Packing(*self.packing).holding(*(getattr(self, name) for name in _INNER))
+
+    # What it stores.
+
+    @property
+    def header(self) -> Tensor:
+        return _stored.header_of(self._data(), self._stored_shape(), self.dtype)
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        return self.packed_values
+
+    def state_dict(self, destination: Any = None, prefix: str = "", **_: Any) -> dict[str, Tensor]:
+        """Plain tensors. Those of a transposed weight are its transpose's."""
+        state, data = {} if destination is None else destination, self.packed()
+        state[f"{prefix}header"] = self.header
+        state.update({prefix + name: getattr(data, name) for name in _stored.names_of(data)})
+        return state
+
+    def load_state_dict(
+        self, state: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As a module's."""
+        (holder := nn.Module()).weight = self
+        named = {f"weight.{key}": x for key, x in state.items()}
+        return holder.load_state_dict(named, strict, assign)
+
+    def receive(self, arrived: Mapping[str, Tensor], assign: bool, prefix: str = "") -> list[str]:
+        """Loads stored tensors, and takes on their format. Returns the names that it has in all.
+
+        A sharded file gives them in several calls. Those that do not fit wait for the others.
         """
-        _, missing, unexpected, _ = rest
-        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        arrived = {name: given[name] for name in ("header", *_BUFFERS) if name in given}
-        waiting = self._pending | arrived
-        header = waiting.get("header", torch.tensor(self._fields, device="cpu"))
-        wanted, shape, dtype = _read_header(header, prefix)
-        if tuple(shape) != self._shape:
-            raise ValueError(f"{prefix}header has shape {shape}; expected {list(self._shape)}")
-        names = [name for name in _BUFFERS if getattr(wanted, name) is not None]
-        missing += [prefix + name for name in ("header", *names) if name not in arrived]
-        unexpected += [prefix + name for name in given if name not in ("header", *names)]
-
-        if "header" in arrived:
-            for name in arrived.keys() & names:
-                _checked(arrived[name], name, wanted, prefix)
-        parts: Any = {name: waiting.get(name, self._buffers[name]) for name in names}
-        strays = "header" not in waiting and waiting.keys() - names
-        if strays or not all(_fits(parts[name], getattr(wanted, name)) for name in names):
-            self._pending = waiting
-            return
+        waiting, own = self.pending | dict(arrived), self._data()
+        wanted, shape, _ = _stored.read_header(waiting.get("header", self.header), prefix)
+        if shape != (expected := self._stored_shape()):
+            raise ValueError(f"{prefix}header has shape {shape}; expected {expected}")
+        names = _stored.names_of(wanted)
+        for name in arrived.keys() & names if "header" in arrived else ():
+            _stored.checked(arrived[name], name, wanted, prefix)
+        parts: Any = {name: waiting.get(name, getattr(own, name)) for name in names}
+        absent = [name for name in names if not _stored.fits(parts[name], getattr(wanted, name))]
+        absent += ["header"] * bool("header" not in waiting and waiting.keys() - names)
+        if assign and not absent and len({x.device for x in parts.values()}) > 1:
+            absent = [name for name in names if name not in waiting]
+        if absent:
+            self.pending = waiting
+            self.fault = (
+                f"the QuantizedWeight has loaded only {', '.join(waiting)}, and {absent[0]} is "
+                "missing; expected the rest of its state dict"
+            )
+            if self.upright is not None:
+                self.upright.fault = self.fault
+            return ["header", *names]
         for name in waiting.keys() & names:
-            own: Any = self._buffers[name]
-            if metadata.get("assign_to_params_buffers"):
-                parts[name] = _checked(waiting[name], name, wanted, prefix)
-            elif _fits(own, parts[name]):
-                parts[name] = own.copy_(parts[name])
+            if assign:
+                parts[name] = _stored.checked(waiting[name], name, wanted, prefix)
+            elif _stored.fits(getattr(own, name), parts[name]):
+                parts[name] = getattr(own, name).copy_(parts[name])
             else:
                 parts[name] = torch.empty_like(getattr(wanted, name), device=self.device)
                 parts[name].copy_(waiting[name])
-        self._adopt(wanted._replace(**parts), shape, dtype)
+        self.become(self.like(wanted._replace(**parts)))
+        return ["header", *names]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_state_dict, (dict(self.state_dict()),)
+    def _stored_shape(self) -> list[int]:
+        packing = Packing(*self.packing)
+        leading = [packing.matrices] if _cuts.is_reshaped(self) else self.shape[:-2]
+        return [*leading, packing.n, packing.k]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _unpickled, (self.state_dict(), list(self.shape), self.transposed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        return self.like(self.packed().map(Tensor.clone), marks=Marks())
+
+    # accelerate's loader takes what comes before a key's last dot for a module.
+
+    @property
+    def _parameters(self) -> dict[str, Tensor]:
+        return {}
+
+    @property
+    def _buffers(self) -> "_Receiver":
+        return _Receiver(self)
+
+    def named_modules(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(
+            "a module holds a QuantizedWeight as a child, as those that 0.2 or older pickled do; "
+            "expected grouped_gemm.quant.upgrade(model) after loading it"
+        )
+
+    # torch's protocols.
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        return _ops.dispatch(op, arguments, options or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [name for name in _INNER if getattr(self, name) is not None]
+        return names, (self.packing, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, fixed: Any, shape: Any, strides: Any) -> "QuantizedWeight":
+        packing, dtype, transposed = fixed
+        return _make(list(map(inner.get, _INNER)), Packing(*packing), shape, dtype, transposed)
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], Any]:
+        """FSDP's longer signature would refuse uneven shards, whose inputs lack the outer shape."""
+        shard = _cuts.padded(self, self.marks.room or len(self))
+        return [x for x in shard.packed()[:4] if x is not None], (len(shard), mesh.size())
+
+    def fsdp_post_all_gather(
+        self, parts: Sequence[Tensor], sizes: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        whole = _cuts.gathered(self, parts, *sizes).to(dtype)
+        if out is None:
+            return whole, [x for x in whole.packed()[:4] if x is not None]
+        own = getattr(out, "_local_tensor", out)
+        if own.packed_values.data_ptr() != whole.packed_values.data_ptr():
+            _cuts.refill(own.packed(), whole.packed())
+        return None
 
 
-Weight = Tensor | QuantizedWeight
+class _Receiver:
+    def __init__(self, weight: QuantizedWeight) -> None:
+        self.weight = weight
+
+    def __contains__(self, name: str) -> bool:
+        return name in ("header", *PARTS)
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        if not value.is_meta:
+            self.weight.receive({name: value}, assign=True)
+        elif self.weight.marks.on_offload is not None:
+            self.weight.marks.on_offload()
 
 
 def as_arguments(weight: Any) -> tuple[tuple[Any, ...], tuple[int, ...] | None]:
     """As an op takes a weight: four tensors, of which a plain one is the first, and its Packing."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.parts()
-    return (weight, None, None, None), None
+    if type(weight) is not QuantizedWeight:
+        return (weight, None, None, None), None
+    if weight.fault is not None:
+        raise ValueError(weight.fault)
+    return (weight.packed_values, weight.scale_bits, weight.zeros, weight.order), weight.packing
 
 
-def wrap(data: Packed, shape: Sequence[int], dtype: torch.dtype) -> QuantizedWeight:
-    weight = QuantizedWeight.__new__(QuantizedWeight)
-    nn.Module.__init__(weight)
-    weight._adopt(data, shape, dtype)
+def transpose(weight: Tensor) -> Tensor:
+    """`weight.mT`. For a transposed QuantizedWeight it costs the host nothing."""
+    if type(weight) is QuantizedWeight and weight.upright is not None:
+        return weight.upright
+    return weight.mT
+
+
+def wrap(
+    data: Packed,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    transposed: bool = False,
+    marks: Marks = Marks(),  # noqa: B008
+) -> QuantizedWeight:
+    flags = int(data.zeros is not None), int(data.order is not None)
+    sizes = len(shape), data.values.shape[0], data.n, data.k
+    packing = Packing(data.format.code, data.group_size, *flags, *sizes)
+    return _make(data[:4], packing, shape, dtype, transposed, marks)
+
+
+def _make(
+    parts: Sequence[Any],
+    packing: Packing,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    transposed: bool,
+    marks: Marks = Marks(),  # noqa: B008
+) -> QuantizedWeight:
+    # A view must be an inference tensor only if its base is.
+    with torch.inference_mode(parts[0].is_inference()):
+        weight = cast(
+            QuantizedWeight,
+            Tensor._make_wrapper_subclass(
+                QuantizedWeight, tuple(shape), dtype=dtype, device=parts[0].device
+            ),
+        )
+    data, fields = packing.holding(*parts), vars(weight)
+    fields.update(zip(_INNER, parts, strict=True), packing=tuple(packing), marks=marks)
+    fields.update(format=data.format.name, group_size=data.group_size or None)
+    fields.update(transposed=transposed, upright=None, pending={}, fault=None)
+    if _cuts.is_reshaped(weight):
+        weight.fault = f"the QuantizedWeight is reshaped; expected [..., {data.n}, {data.k}]"
+    elif transposed:
+        weight.fault = "the QuantizedWeight is transposed; expected its `mT`, which is [..., N, K]"
+        weight.upright = _make(parts, packing, (*shape[:-2], data.n, data.k), dtype, False)
     return weight
 
 
 def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> QuantizedWeight:
     """The weight whose keys start with `prefix`. It shares their memory."""
-    wanted, shape, dtype = _read_header(state.get(f"{prefix}header"), prefix)
-    names = [name for name in _BUFFERS if getattr(wanted, name) is not None]
-    buffers: Any = {
-        name: _checked(state.get(prefix + name), name, wanted, prefix) for name in names
-    }
-    return wrap(wanted._replace(**buffers), shape, dtype)
+    return wrap(*_stored.read(state, prefix))
 
 
-def _damaged(key: str, why: str) -> ValueError:
-    return ValueError(f"{key} {why}; expected what a QuantizedWeight's state_dict holds")
+def _unpickled(state: Mapping[str, Tensor], shape: list[int], transposed: bool) -> QuantizedWeight:
+    data, _, dtype = _stored.read(state, "")
+    return wrap(data, shape, dtype, transposed)
 
 
-def _version(kind: Format) -> int:
-    return 1 if kind.name in ("int8", "int4") else 2
-
-
-def _read_header(header: Tensor | None, prefix: str) -> tuple[Packed, list[int], torch.dtype]:
-    """The buffers that it describes, on the meta device; the shape; and dequantize's type."""
-    key = f"{prefix}header"
-    if header is None or header.dtype != torch.int64 or header.dim() != 1 or len(header) == 0:
-        raise _damaged(key, "is missing, or no int64 vector")
-    version, *fields = header.tolist()
-    if not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(f"{key} has version {version}; this release reads 1 to {FORMAT_VERSION}")
-    if len(fields) < 7 or min(fields) < 0:
-        raise _damaged(key, f"is {header.tolist()}")
-    code, group_size, zeros, order, dtype, *shape = fields
-    kind = BY_CODE.get(code)
-    if (
-        kind is None
-        or version != _version(kind)
-        or (group_size or None) not in kind.group_sizes
-        or (zeros and not kind.takes_zeros)
-        or dtype >= len(check.FLOATS)
-    ):
-        raise _damaged(key, f"is {header.tolist()}")
-    stack = math.prod(shape[:-2]), shape[-2], shape[-1]
-    data = formats.allocate(stack, kind, group_size, zeros, order, torch.device("meta"))
-    return data, shape, check.FLOATS[dtype]
-
-
-def _fits(found: Tensor | None, wanted: Tensor) -> bool:
-    return found is not None and (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-
-
-def _checked(found: Tensor | None, name: str, described: Packed, prefix: str) -> Tensor:
-    """A stored buffer, laid out as the kernels need it."""
-    wanted = getattr(described, name)
-    if found is None or not _fits(found, wanted):
-        raise _damaged(prefix + name, f"is missing, or not {wanted.dtype} {list(wanted.shape)}")
-    return flat(found)
-
-
-# A pickled weight names this function, so it goes by its public name.
+# Pickles name these functions: the first up to 0.2, by its public name.
 from_state_dict.__module__ = "grouped_gemm.quant"
-torch.serialization.add_safe_globals([from_state_dict])
-
-
-def _factors(kind: Format, values: Tensor, **named: Tensor | None) -> Tensor | None:
-    """Each row's, side by side."""
-    rows, columns = values.shape[:-1], []
-    for name, x in named.items():
-        if x is None:
-            columns.append(values.new_ones((), dtype=torch.float32).expand(rows))
-            continue
-        if not kind.takes_factors:
-            raise ValueError(f"{name} is given; expected None, since {kind.name} has none")
-        check.tensor(name, x, [torch.float32])
-        check.device(name, x, values.device)
-        if x.dim() > len(rows) or any(
-            n not in (1, m) for n, m in zip(x.shape[::-1], rows[::-1], strict=False)
-        ):
-            raise ValueError(
-                f"{name} has shape {list(x.shape)}; expected to broadcast to {list(rows)}"
-            )
-        columns.append(x.detach().expand(rows))
-    shape = math.prod(rows[:-1]), rows[-1], len(named)
-    return torch.stack(columns, -1).view(shape) if kind.takes_factors else None
-
-
-def _order(group_index: Tensor | None, values: Tensor, group_size: int | None) -> Tensor | None:
-    """The columns [E, K] by group, unless they lie so already."""
-    if group_index is None:
-        return None
-    count, _, k = stack_shape("values", values)
-    check.tensor("group_index", group_index, check.INTEGERS)
-    check.device("group_index", group_index, values.device)
-    check.shape("group_index", group_index, [*(("E", e) for e in values.shape[:-2]), ("K", k)])
-    groups, order = group_index.reshape(count, k).sort(stable=True)
-    columns = torch.arange(k, device=values.device)
-    if (groups != columns // (group_size or max(k, 1))).any():
-        raise ValueError(
-            f"group_index has uneven groups; expected {group_size or k} columns in all but the last"
-        )
-    return None if (order == columns).all() else order
+torch.serialization.add_safe_globals([from_state_dict, _unpickled])

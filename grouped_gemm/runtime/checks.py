@@ -1,7 +1,7 @@
 """Argument checks and autocast, shared by the ops. An error names what was given and expected."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +15,9 @@ MAX_EXPERTS = 65_536
 MAX_DIMENSION = 2**30
 
 
-class Shaped(Protocol):
-    """A tensor, or a QuantizedWeight."""
-
-    @property
-    def shape(self) -> torch.Size: ...
-    @property
-    def device(self) -> torch.device: ...
-    def dim(self) -> int: ...
+def is_packed(value: object) -> bool:
+    """Whether it is a QuantizedWeight, whose class lies above this layer."""
+    return getattr(type(value), "is_packed", False)
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
@@ -35,7 +30,7 @@ def tensor(name: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
         raise TypeError(f"{name} has layout {value.layout}; expected a dense tensor")
 
 
-def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) -> None:
+def shape(name: str, value: Tensor, expected: Sequence[tuple[str, int | None]]) -> None:
     """`expected` has each dimension's letter, and its size unless that is free."""
     actual = value.shape
     if len(actual) == len(expected):
@@ -54,7 +49,7 @@ def shape(name: str, value: Shaped, expected: Sequence[tuple[str, int | None]]) 
     raise ValueError(f"{name} has shape {list(actual)}; expected [{wanted}]")
 
 
-def device(name: str, value: Shaped, expected: torch.device) -> None:
+def device(name: str, value: Tensor, expected: torch.device) -> None:
     if value.device != expected:
         raise ValueError(f"{name} is on {value.device}; expected {expected}, like the first input")
 
@@ -97,15 +92,14 @@ def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
     for name, value in named.items():
         if value is None and name.endswith(("bias", "residual")):
             continue
-        quantized = not isinstance(value, Tensor) and name in _WEIGHTS and hasattr(value, "packed")
-        if quantized:
-            value.packed()
-        elif hasattr(value, "placements"):
+        quantized = is_packed(value)
+        if hasattr(value, "placements"):
             raise TypeError(
                 f"{name} is a DTensor; expected this rank's part of it, from to_local()"
             )
-        else:
-            tensor(name, value, FLOATS)
+        if quantized and name not in _WEIGHTS:
+            raise TypeError(f"{name} is a QuantizedWeight; expected a plain tensor")
+        tensor(name, value, FLOATS)
         device(name, value, first.device)
         if not quantized and value.dtype != first.dtype:
             raise TypeError(
@@ -120,7 +114,7 @@ def precision(value: object, weights: Mapping[str, Any]) -> None:
     if value != "fp8":
         raise ValueError(f"precision is {value!r}; expected 'fp8' or None")
     for name, weight in weights.items():
-        if not isinstance(weight, Tensor) and weight.format != "fp8":
+        if is_packed(weight) and weight.format != "fp8":
             raise ValueError(
                 f"precision is 'fp8', but {name} is {weight.format}; expected fp8 or plain weights"
             )
@@ -131,12 +125,16 @@ def autocast(*values: Any) -> Sequence[Any]:
     low = autocast_dtype(values[0]) if isinstance(values[0], Tensor) else None
     if low is None:
         return values
-    return [x.to(low) if isinstance(x, Tensor) and x.dtype in FLOATS[:3] else x for x in values]
+    return [x.to(low) if _is_plain(x) and x.dtype in FLOATS[:3] else x for x in values]
 
 
 def cast(dtype: torch.dtype, *values: Any) -> list[Any]:
     """The tensors among them in that type. Tensor.to costs the host more, even to do nothing."""
     return [x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype else x for x in values]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and not is_packed(value)
 
 
 def result_types(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

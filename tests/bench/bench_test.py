@@ -73,7 +73,7 @@ def test_quick_races_only_ours_and_dense(capsys):
         ("fp8-forward", ["forward"]),
         ("fp8-decode", ["T=1", "T=16", "T=128"]),
         ("fp8-step", ["step"]),
-        ("trainer", ["fp32 buffers", "recompute", "16 SMs reserved", "router"]),
+        ("trainer", ["fp32 buffers", "recompute", "split backward", "16 SMs reserved", "router"]),
         ("quantized-linear", ["1 rows", "16 rows", "128 rows"]),
         ("linear", [f"{n} rows, {name}" for n in LINEAR_ROWS for name in LINEAR_ACTIVATIONS]),
         ("decode", ["T=1", "T=16", "T=128"]),

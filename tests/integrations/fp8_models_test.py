@@ -34,7 +34,7 @@ def test_precision_reaches_the_experts(tmp_path, source):
     model = from_pretrained(tmp_path, precision="fp8", **options)
     assert 1e-3 < distance(model, from_pretrained(tmp_path, **options)) < 0.1
     model(TOKENS, labels=TOKENS).loss.backward()
-    assert all(0 < p.grad.norm() < torch.inf for p in model.parameters())
+    assert all(0 < p.grad.norm() < torch.inf for p in model.parameters() if p.requires_grad)
 
 
 def test_refusals(tmp_path):
@@ -116,6 +116,39 @@ def test_their_fp8_model_runs_on_ours_and_keeps_its_state(tmp_path, monkeypatch,
     assert distance(model, plain) < 0.1
     model.save_pretrained(tmp_path / "saved")
     assert distance(model, from_pretrained(tmp_path / "saved", **options)) == 0
+
+
+@each_device
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_graph_follows_a_state_dict(device, assign):
+    experts, other = (their_experts().to(device) for _ in range(2))
+    other.down_proj_scale_inv.data *= 3
+    inputs = torch.randn(30, 64).to(BF16), torch.randint(4, (30, 2)), torch.ones(30, 2)
+    inputs = [x.to(device) for x in inputs]
+    with torch.no_grad():
+        y, places = experts(*inputs), [x.values.data_ptr() for x in experts.parameters()]
+        if device == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = experts(*inputs)
+        experts.load_state_dict(copy.deepcopy(other.state_dict()), assign=assign)
+        assert [x.values.data_ptr() for x in experts.parameters()] == places
+        graph.replay() if device == "cuda" else y.copy_(experts(*inputs))
+        assert_same(y, other(*inputs))
+
+
+def test_a_lora_on_their_fp8_model(tmp_path, monkeypatch):
+    peft, results = pytest.importorskip("peft"), []
+    theirs, _ = their_model(tmp_path, monkeypatch)
+    for base in (theirs, from_pretrained(tmp_path, precision="fp8", dtype=BF16)):
+        base(TOKENS)
+        torch.manual_seed(0)
+        targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+        results.append(
+            peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **targets))
+        )
+    assert distance(*results) == 0
+    with pytest.raises(ValueError, match="is in transformers' FP8 experts"):
+        results[0].merge_and_unload()
 
 
 def test_another_implementation_gets_the_weights_back(tmp_path, monkeypatch):

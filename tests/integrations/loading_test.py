@@ -23,16 +23,7 @@ CHECKPOINTS = [
     ("mixtral", "gptq"),
     ("gpt_oss", "mxfp4"),
 ]
-TOKENS = torch.arange(40).view(2, 20)
-
-
-def logits(model):
-    with torch.no_grad():
-        return model(TOKENS.to(model.device)).logits
-
-
-def packed(model):
-    return {name for name, x in model.named_modules() if isinstance(x, QuantizedWeight)}
+TOKENS, logits, packed = models.TOKENS, models.logits, models.packed
 
 
 @pytest.mark.parametrize(("family", "method"), CHECKPOINTS)
@@ -43,14 +34,14 @@ def test_a_checkpoint_stays_packed_and_is_saved_so(tmp_path, family, method, sha
     assert not any(info.values())
     assert type(model) is type(plain)
     assert len(packed(model)) == {"qwen2_moe": 18, "mixtral": 12, "gpt_oss": 4}[family]
-    assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+    assert model.num_parameters() == plain.num_parameters()
     torch.testing.assert_close(logits(model), logits(plain), rtol=1e-4, atol=1e-4)
 
     model.save_pretrained(tmp_path / "saved", max_shard_size="1GB" if shards == 1 else "20KB")
-    usual = transformers.AutoModelForCausalLM.from_pretrained
-    for again in (from_pretrained(tmp_path / "saved"), usual(tmp_path / "saved")):
-        assert packed(again) == packed(model)
-        assert_same(logits(again), logits(model))
+    again, info = from_pretrained(tmp_path / "saved", output_loading_info=True)
+    assert not any(info.values())
+    assert packed(again) == packed(model)
+    assert_same(logits(again), logits(model))
 
 
 @each_device
@@ -75,8 +66,7 @@ def test_quantising_while_loading_or_afterwards(tmp_path, family, format, group_
     assert packed(nn.quantize_module(later, format, group_size)) == packed(model) != set()
     assert_same(logits(later), logits(model))
     for name, owner, key in integration.experts_weights(twin):
-        weight = model.get_submodule(name).dequantize()
-        getattr(owner, key).data = weight.mT.contiguous() if owner.is_transposed else weight
+        getattr(owner, key).data = model.get_parameter(name).dequantize().contiguous()
     torch.testing.assert_close(logits(model), logits(twin), rtol=1e-4, atol=1e-4)
     for name, each in {"first": model, "second": later}.items():
         each.save_pretrained(tmp_path / name)
@@ -165,7 +155,7 @@ def test_a_truncated_file_is_named(tmp_path, quantised):
         ({}, {"quantize": "int3"}, "format is 'int3'"),
         ({}, {"group_size": 32}, "quantize is None"),
         ({}, {"experts_implementation": "eager"}, "this function sets it"),
-        ({}, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "device_map offloads"),
+        ({}, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "expected an offload_folder"),
     ],
 )
 def test_refusals(tmp_path, config, options, message):
@@ -185,3 +175,85 @@ def test_the_usual_call_warns_once_that_it_expanded_the_experts(tmp_path):
         warnings.simplefilter("always")
         logits(model), logits(model), logits(from_pretrained(tmp_path))
     assert ["integrations.transformers.from_pretrained" in str(x.message) for x in caught] == [True]
+
+
+def test_no_warning_if_only_other_layers_were_quantised(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "PROJECTION", models.re.compile(r"(.*\.q_proj)\.weight"))
+    models.write(tmp_path, "mixtral", "fp8")
+    options = {"experts_implementation": "grouped_gemm", "device_map": "cpu"}
+    options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        logits(model), logits(from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("gone", ["1.block_sparse_moe.experts.2.w3", "experts.3."])
+def test_a_plain_checkpoints_missing_expert_is_named(tmp_path, quantize, gone):
+    models.make("mixtral").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    models.store(tmp_path, {key: x for key, x in tensors.items() if gone not in key})
+    with pytest.raises(ValueError, match=f"lacks .*{gone}"):
+        from_pretrained(tmp_path, quantize=quantize)
+
+
+@each_device
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.parametrize("source", ["plain", "gptq", "mxfp4"])
+def test_a_device_map_that_offloads(tmp_path, device, place, source):
+    family = "mixtral" if source == "gptq" else "gpt_oss"
+    options = {"quantize": "int4"} if source == "plain" else {}
+    if options:
+        models.make(family).save_pretrained(tmp_path)
+    else:
+        models.write(tmp_path, family, source)
+    expected = from_pretrained(tmp_path, device_map=device, **options)
+    names = "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"
+    places = dict.fromkeys(names, 0 if device == "cuda" else device) | {"model.layers.1": place}
+    model = from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "o", **options)
+    assert_same([logits(model), logits(model)], [logits(expected)] * 2)
+    assert packed(model) == packed(expected)
+    assert model.model.layers[1].mlp.experts.down_proj.is_meta == (place != device)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same(logits(from_pretrained(tmp_path / "saved", device_map=device)), logits(expected))
+    torch.testing.assert_close(logits(model.dequantize()), logits(expected), rtol=1e-3, atol=1e-3)
+    assert not packed(model)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_accelerates_cpu_offload(family):
+    model = nn.quantize_module(models.make(family, tie_word_embeddings=True), "int4")
+    expected = logits(model)
+    pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
+    assert all(x.is_meta for x in model.parameters())
+    assert_same([logits(model), logits(model)], [expected] * 2)
+
+
+@pytest.mark.parametrize("method", [None, "gptq", "fp8", "modelopt"])
+def test_device_map_counts_the_bytes_that_the_weights_take(tmp_path, method, monkeypatch):
+    if method:
+        models.write(tmp_path, "qwen2_moe", method)
+    else:
+        models.make("qwen2_moe").save_pretrained(tmp_path)
+    tools, counted = transformers.integrations.accelerate, []
+    count = tools.compute_module_sizes
+
+    def spy(*arguments, **options):
+        counted.append(count(*arguments, **options))
+        return counted[-1]
+
+    monkeypatch.setattr(tools, "compute_module_sizes", spy)
+    model = from_pretrained(tmp_path, quantize=None if method else "int4", device_map="auto")
+    size = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+    assert max(sizes[""] for sizes, _ in counted) == pytest.approx(size, abs=1)
+
+
+def test_a_terminal_shows_progress(tmp_path, monkeypatch, capsys):
+    models.write(tmp_path, "mixtral", "gptq")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(transformers.utils.logging, "is_progress_bar_enabled", lambda: True)
+    nn.quantize_module(from_pretrained(tmp_path).dequantize(), "int8")
+    shown = capsys.readouterr().err
+    assert all(title in shown for title in ("Packing", "Dequantising", "Quantising"))

@@ -6,7 +6,7 @@ import importlib
 import pytest
 import torch
 
-from grouped_gemm import nn
+from grouped_gemm import nn, quant
 from support import BF16, assert_same, each_device
 
 peft = pytest.importorskip("peft")
@@ -26,7 +26,7 @@ def config(parameters=BOTH, modules=("q_proj",), r=4):
 def step(model):
     """The logits, and the gradients by name."""
     model.zero_grad()
-    output = model(TOKENS.to(model.device), labels=TOKENS.to(model.device))
+    output = model(TOKENS.to(model.device), labels=TOKENS.to(model.device), use_cache=False)
     output.loss.backward()
     return output.logits.detach(), {
         n: p.grad for n, p in model.named_parameters() if p.requires_grad
@@ -73,27 +73,156 @@ def test_no_weight_is_merged_until_that_is_asked(monkeypatch):
         patch.delattr(torch.nn.utils.parametrize, "register_parametrization")
         expected, _ = step(model)
     assert_close(model.merge_and_unload()(TOKENS).logits, expected)
-    quantised = integration.get_peft_model(
-        nn.quantize_module(models.make("mixtral"), "int8"), config()
-    )
-    with pytest.raises(ValueError, match="is quantised; expected plain experts to merge into"):
-        quantised.merge_and_unload()
 
 
-def test_several_active_adapters_add_up():
-    plain = models.make("mixtral")
-    ours = integration.get_peft_model(
-        nn.quantize_module(copy.deepcopy(plain), "int8"), config(modules=())
+def by_load_adapter(base, folder):
+    base.load_adapter(folder, is_trainable=True)
+    return base
+
+
+def with_a_second(base, folder):
+    model = peft.get_peft_model(base, config(r=3))
+    model.load_adapter(folder, "second", is_trainable=True)
+    model.set_adapter("second")
+    return model
+
+
+def with_both(base, folder):
+    model = with_a_second(base, folder)
+    model.base_model.set_adapter(["default", "second"])
+    return model
+
+
+def by_add_adapter(base, folder):
+    base.add_adapter(config(), "first")
+    base.add_adapter(config(r=5), "second")
+    return base
+
+
+DOORS = {
+    "get_peft_model": lambda base, folder: peft.get_peft_model(base, config()),
+    "from_pretrained": lambda *both: peft.PeftModel.from_pretrained(*both, is_trainable=True),
+    "load_adapter": by_load_adapter,
+    "add_adapter": by_add_adapter,
+    "a second": with_a_second,
+    "two at once": with_both,
+    "inject": lambda base, folder: peft.inject_adapter_in_model(config(), base),
+    "all-linear": lambda base, folder: peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["gate_proj", "up_proj", "down_proj"], r=2)
+    ),
+}
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("source", ["plain", "quantize", "checkpoint"])
+def test_each_of_pefts_doors(tmp_path, door, source, monkeypatch):
+    models.write(tmp_path, "qwen3_moe", "gptq")
+    if source != "checkpoint":
+        loading.from_pretrained(tmp_path).dequantize().save_pretrained(
+            tmp_path := tmp_path / "plain"
+        )
+    base = loading.from_pretrained(tmp_path, quantize="int4" if source == "quantize" else None)
+    plain = models.make("qwen3_moe")
+    plain.load_state_dict(dict(base.named_parameters()))
+    peft.get_peft_model(copy.deepcopy(plain), config()).save_pretrained(tmp_path / "adapter")
+    results = []
+    for each in (plain, base):
+        torch.manual_seed(0)
+        results.append(step(DOORS[door](each, tmp_path / "adapter")))
+        monkeypatch.setattr(torch.nn.utils.parametrize, "register_parametrization", None)
+    assert any(".experts." in name for name in results[1][1])
+    assert_close(results[1], results[0])
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_our_own_layer(format, monkeypatch):
+    layer, x = nn.MoE(32, 16, 4, 2, bias=True), torch.randn(9, 32)
+    model = peft.get_peft_model(
+        nn.quantize_module(layer, format) if format else layer, config(modules=())
     )
-    theirs = peft.get_peft_model(plain, config(modules=()))
-    for model in (ours, theirs):
-        with integration._adapting(model):
-            model.add_adapter("second", config(modules=(), r=3))
-        model.base_model.set_adapter(["default", "second"])
-    theirs.load_state_dict(ours.state_dict(), strict=False)
-    assert (step(ours)[0] - step(theirs)[0]).norm(dim=-1).median() < 0.03 * step(theirs)[0].norm(
-        dim=-1
-    ).median()
+    merged = nn.MoE(32, 16, 4, 2, bias=True)
+    merged.load_state_dict(
+        {k.replace("base_layer.", ""): p for k, p in layer.named_parameters()}, False
+    )
+    for wrapper in (layer.experts, layer.experts.base_layer):
+        getattr(merged.experts, wrapper.parameter_name).data += wrapper.get_delta_weight("default")
+    monkeypatch.setattr(torch.nn.utils.parametrize, "register_parametrization", None)
+    assert_close(model(x), merged(x))
+
+
+def test_an_unknown_part_never_drops_the_adapter():
+    model = integration.get_peft_model(models.make("mixtral"), config(modules=()))
+    expected = step(model)
+    model.model.model.layers[0].mlp.experts.get_base_layer().register_buffer("news", torch.ones(1))
+    with pytest.warns(UserWarning, match="does not know news"):
+        assert_close(step(model), expected)
+    model = peft.get_peft_model(nn.quantize_module(models.make("mixtral"), "int8"), config())
+    model.model.model.layers[0].mlp.experts.get_base_layer().register_buffer("news", torch.ones(1))
+    with pytest.raises(ValueError, match="has a LoRA, but grouped_gemm cannot run it with news"):
+        step(model)
+
+
+@each_device
+@pytest.mark.parametrize(("family", "method"), [("qwen2_moe", "awq"), ("gpt_oss", "mxfp4")])
+def test_merging_rounds_again_and_is_undone_exactly(tmp_path, device, family, method):
+    models.write(tmp_path, family, method)
+    base = loading.from_pretrained(tmp_path, device_map=device)
+    before = copy.deepcopy(base)
+    model = peft.get_peft_model(base, config())
+    expected, names = models.logits(model), models.packed(before)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    for name, x in model.model.named_parameters():
+        if (key := name.replace("base_layer.", "")) in names:
+            assert_same(x.state_dict(), before.get_parameter(key).state_dict())
+
+    exact = copy.deepcopy(model)
+    exact.dequantize()
+    exact = exact.merge_and_unload()
+    assert_close(models.logits(exact), expected)
+    merged = model.merge_and_unload(safe_merge=True)
+    assert models.packed(merged) == names
+    for name in (x for x in names if "experts." in x or "q_proj" in x):
+        rounded = quant.quantize_like(exact.get_parameter(name), before.get_parameter(name))
+        assert (merged.get_parameter(name) != rounded).float().mean() < 0.01
+    merged.save_pretrained(tmp_path / "merged")
+    again = loading.from_pretrained(tmp_path / "merged", device_map=device)
+    assert_same(models.logits(again), models.logits(merged))
+
+
+def test_merging_into_an_offloaded_model():
+    model = peft.get_peft_model(nn.quantize_module(models.make("mixtral"), "int8"), config())
+    other = pytest.importorskip("accelerate").cpu_offload(copy.deepcopy(model), torch.device("cpu"))
+    results = [[models.logits(x), models.logits(x.merge_and_unload())] for x in (model, other)]
+    assert_same(*results)
+
+
+def test_a_refused_merge_changes_nothing():
+    model = peft.get_peft_model(nn.quantize_module(models.make("mixtral"), "int8"), config())
+    model.model.model.layers[1].mlp.experts.lora_B.default.weight.data[0, 0] = torch.nan
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="adapter 'default' has NaN"):
+        model.merge_and_unload()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_dropout_over_a_quantised_linear(tmp_path):
+    plain, results = models.write(tmp_path, "mixtral", "gptq"), []
+    for base in (plain, loading.from_pretrained(tmp_path)):
+        torch.manual_seed(0)
+        options = {"target_modules": ["q_proj"], "lora_dropout": 0.5, "init_lora_weights": False}
+        results.append(step(peft.get_peft_model(base, peft.LoraConfig(**options)).train()))
+    assert_close(*results)
+
+
+@each_device
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen2_moe"])
+def test_it_compiles_whole(device, family):
+    base = nn.quantize_module(models.make(family).to(device), "int4", 32)
+    model = peft.get_peft_model(base, config())
+    expected = step(model)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert_close(step(model), expected)
 
 
 @each_device

@@ -7,6 +7,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from grouped_gemm import QuantizedWeight
+
+TOKENS = torch.arange(40).view(2, 20)
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 96, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
 FAMILIES = {
@@ -18,6 +21,43 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "intermediate_size": 32},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128, "hidden_size": 128},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size": 32, "intermediate_size_mlp": 64},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "intermediate_size": 64,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 16,
+    },
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 0,
+        "num_key_value_heads": 4,
+        **dict.fromkeys(["n_group", "topk_group"], 1),
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank"], 32),
+        **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16),
+    },
+    "deepseek_v4": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "num_key_value_heads": 1,
+        "layer_types": ["sliding_attention"] * 2,
+        "mlp_layer_types": ["moe"] * 2,
+        "o_groups": 2,
+        **dict.fromkeys(["o_lora_rank", "q_lora_rank", "head_dim"], 32),
+    },
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "moe", "attention"],
+        "num_hidden_layers": 3,
+        "n_routed_experts": 4,
+        **dict.fromkeys(["moe_intermediate_size", "moe_shared_expert_intermediate_size"], 32),
+        **dict.fromkeys(["mamba_num_heads", "mamba_head_dim", "ssm_state_size"], 8),
+        "n_groups": 1,
+    },
 }
 PROJECTION = re.compile(r"(.*\.(?:\w+_proj|w[123]))\.weight")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -26,15 +66,23 @@ FP8 = {"fp8": ("weight_scale_inv", 16), "fp8-tensor": ("weight_scale_inv", None)
 FP8 |= {"fp8-scale": ("scale", 128), "float-quantized": ("weight_scale", 1)}
 
 
-def make(family):
-    config = transformers.AutoConfig.for_model(
-        family, **SIZES, **FAMILIES[family], initializer_range=0.1
-    )
+def make(family, **changes):
+    sizes = SIZES | FAMILIES[family] | changes
+    config = transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.1)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     return model
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to("cpu" if model.device.type == "meta" else model.device)).logits
+
+
+def packed(model):
+    return {name for name, x in model.named_parameters() if isinstance(x, QuantizedWeight)}
 
 
 def words(values, per_word, dtype):

@@ -85,12 +85,11 @@ def test_every_family_is_quantised(family, name):
     state = {key: value.clone() for key, value in experts.state_dict().items()}
     inputs = torch.randn(20, 16), torch.rand(20, 4).topk(2).indices, torch.rand(20, 2)
     nn.quantize_module(experts, "mxfp4")
-    for key in state.keys() & experts._modules.keys():
-        weight = getattr(experts, key).dequantize()
-        state[key] = weight.mT if experts.is_transposed else weight
+    packed = {key: x for key, x in experts.named_parameters() if key.endswith("_proj")}
+    state |= {key: x.dequantize() for key, x in packed.items()}
     plain = make_experts(family, name)
     plain.load_state_dict(state)
-    assert not any(key.endswith("_proj") for key in experts._parameters)
+    assert [x.format for x in packed.values()] == ["mxfp4"] * 2
     torch.testing.assert_close(experts(*inputs), plain(*inputs), rtol=1e-4, atol=1e-3)
 
 
@@ -239,3 +238,13 @@ def test_the_example_fine_tunes_a_folder_with_lora(tmp_path):
     first, last = map(float, re.search(r"Loss (\S+) -> (\S+)\.", run.stdout).groups())
     assert last < 0.6 * first
     assert (adapter / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_a_changed_act_fn_is_followed(way):
+    experts = make_experts("mixtral", "MixtralExperts")
+    if way == "hook":
+        experts.act_fn.register_forward_hook(lambda module, inputs, y: 2 * y)
+    else:
+        experts.act_fn.forward = torch.tanh
+    assert_like_eager(experts)

@@ -1,7 +1,7 @@
-"""What the first release stored still loads.
+"""What each release stored still loads.
 
-data/release-0.1.0.pt was saved by commit b168560: modules pickled whole, their state dicts, an
-input, and each module's output for it.
+data/release-0.1.0.pt was saved by commit b168560, and release-0.2.0.pt by ad9592b: modules pickled
+whole, their state dicts, an input, and each module's output for it.
 """
 
 import copy
@@ -10,7 +10,7 @@ import io
 import pytest
 import torch
 
-from grouped_gemm import Activation
+from grouped_gemm import Activation, QuantizedWeight, quant
 from support import ROOT
 
 NAMES = ["moe", "int4 moe", "dense", "gelu", "int8 gelu", "grouped"]
@@ -24,6 +24,22 @@ def test_a_pickled_module_and_its_state_dict(name):
     blank.load_state_dict(stored["states"][name])
     for each in (module, blank):
         torch.testing.assert_close(each(stored["x"], *sizes), stored["outputs"][name])
+
+
+def test_what_0_2_pickled():
+    stored = torch.load(ROOT / "tests/data/release-0.2.0.pt", weights_only=False)
+    for name, module in stored["modules"].items():
+        blank = copy.deepcopy(module).to_empty(device="cpu")
+        blank.load_state_dict(stored["states"][name])
+        for each in (module, blank):
+            torch.testing.assert_close(each(stored["x"]), stored["outputs"][name])
+            assert any(isinstance(x, QuantizedWeight) for x in each.parameters())
+            torch.testing.assert_close(each.state_dict(), stored["states"][name], rtol=0, atol=0)
+    assert stored["weight"].dequantize().equal(stored["plain"])
+    with pytest.raises(TypeError, match=r"expected grouped_gemm\.quant\.upgrade"):
+        list(stored["holder"].parameters())
+    (weight,) = quant.upgrade(stored["holder"]).parameters()
+    assert weight.dequantize().equal(stored["plain"])
 
 
 def test_an_activation_keeps_its_pickled_name():

@@ -196,7 +196,10 @@ def test_a_quantised_module_round_trips(device, store):
     model, x = make_model(0), torch.randn(9, 32, dtype=BF16, device=device)
     plain = copy.deepcopy(model).to(device)(x)
     nn.quantize_module(model, "int8", 32, symmetric=False).to(device)
-    assert [name for name, _ in model.named_parameters() if "bias" not in name] == ["0.gate.weight"]
+    trained = [
+        name for name, x in model.named_parameters() if x.requires_grad and "bias" not in name
+    ]
+    assert trained == ["0.gate.weight"]
     assert 0 < (model(x) - plain).norm() < 0.03 * plain.norm()
 
     state = store(model.state_dict())
@@ -213,7 +216,7 @@ def test_a_bare_weight_round_trips():
     for twin in (
         through_torch(weight),
         quant.from_state_dict(weight.state_dict()),
-        copy.deepcopy(weight).half(),
+        copy.deepcopy(weight).half().float(),
     ):
         assert_same(twin.dequantize(), weight.dequantize())
 
@@ -247,7 +250,7 @@ def test_a_module_with_a_nan_is_left_whole_and_shared_weights_stay_shared():
     model[2].weight.data[1, 2, 3] = math.nan
     with pytest.raises(ValueError, match=r"2\.weight has NaN"):
         nn.quantize_module(model, "int8")
-    assert isinstance(model[0].weight, torch.Tensor)
+    assert not isinstance(model[0].weight, QuantizedWeight)
     nn.quantize_module(model[:2], "int8")
     assert model[0].weight is model[1].weight
     assert isinstance(model[0].weight, QuantizedWeight)

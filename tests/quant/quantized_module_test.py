@@ -35,11 +35,11 @@ def test_no_cast_touches_the_packed_bits(device, kind):
 @pytest.mark.parametrize("spoil", [torch.Tensor.float, lambda x: x[..., :8], lambda x: None])
 def test_a_wrong_buffer_reaches_no_kernel(device, name, spoil):
     model = make_model(0, device)
-    model(inputs(device))
+    expected = model(x := inputs(device))
     weight = model[0].experts.down_proj
-    setattr(weight, name, spoil(getattr(weight, name)))
     with pytest.raises(ValueError, match=f"QuantizedWeight's {name} is"):
-        model(inputs(device))
+        setattr(weight, name, spoil(getattr(weight, name)))
+    assert_same(model(x), expected)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -56,7 +56,7 @@ def test_a_weights_keys_may_come_one_at_a_time_in_any_order(own, assign):
 def test_a_half_loaded_weight_says_so():
     state = make_model(0)[1].weight1.state_dict()
     weight = make_model(1, symmetric=True)[1].weight1
-    with pytest.raises(RuntimeError, match=r'Missing key.*"zeros"'):
+    with pytest.raises(RuntimeError, match=r'Missing key.*"weight.zeros"'):
         weight.load_state_dict({key: state[key] for key in state if key != "zeros"})
     with pytest.raises(ValueError, match="has loaded only header, values, scale_bits"):
         weight.dequantize()
@@ -99,7 +99,6 @@ def test_accelerate_loads_and_dispatches(tmp_path, device, last):
         str(tmp_path / "state.bin"),
         device_map={"0": first, "1": first if last == "same" else last},
         offload_folder=tmp_path / "offload",
-        offload_buffers=last == "disk" and accelerate.__version__.startswith("1.15."),
     )
     assert_same(loaded(x), model.to(device)(x))
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from grouped_gemm import QuantizedWeight, gmm, linear, mlp, moe, nn, quantize
+from grouped_gemm import QuantizedWeight, gmm, linear, mlp, moe, nn, quant, quantize
 from grouped_gemm.autograd import product
 from layer_support import (
     ACTIVATIONS,
@@ -317,7 +317,7 @@ def test_compiles_and_passes_opcheck(target):
     with torch.no_grad():
         assert_same(compiled(x, ids, w), expected[0])
 
-    (values, *parts), packing = layer.experts.gate_up_proj.parts()
+    (values, *parts), packing = quant.as_arguments(layer.experts.gate_up_proj)
     bias, sizes = layer.experts.gate_up_proj_bias, target.sizes([9, 0, 1, 20])
     options = {"activation": layer.experts.activation, "backend": target.backend, "trans_b": True}
     opcheck(

@@ -16,16 +16,14 @@ def test_lora_over_mxfp4_fits_in_24_gib():
     with torch.device("meta"):
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for _, owner, key in list(experts_weights(base)):
-        shape = owner._parameters.pop(key).mT.shape
-        one = quantize(torch.randn(1, *shape[1:], device="cuda").bfloat16() / 50, "mxfp4")
-        weight = quantize(torch.empty(shape, device="meta"), "mxfp4").to_empty(device="cuda")
-        weight.values.copy_(one.values), weight.scale_bits.copy_(one.scale_bits)
-        setattr(owner, key, weight)
+        count, *shape = owner._parameters.pop(key).mT.shape
+        one = quantize(torch.randn(1, *shape, device="cuda").bfloat16() / 50, "mxfp4")
+        setattr(owner, key, torch.cat([one] * count).mT)
     for module in base.modules():
-        if not hasattr(module, "scale_bits"):
-            module.to_empty(device="cuda", recurse=False)
-    for parameter in base.parameters():
-        parameter.data.normal_(std=0.02)
+        for name, x in module.named_parameters(recurse=False):
+            if x.is_meta:
+                new = torch.empty_like(x, device="cuda").normal_(std=0.02)
+                setattr(module, name, torch.nn.Parameter(new))
     base.model.rotary_emb = type(base.model.rotary_emb)(config).cuda()
     mark_quantized(base)
     base.gradient_checkpointing_enable()

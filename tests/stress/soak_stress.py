@@ -111,7 +111,7 @@ class Draw(random.Random):
         format = FORMATS["fp8"] if self.precision else self.choice(list(FORMATS.values()))
         symmetric = not format.takes_zeros or self.random() < 0.5
         packed = quantize(weight, format.name, self.choice(format.group_sizes), symmetric=symmetric)
-        for name, buffer in packed.named_buffers():
+        for name, buffer in list(packed.state_dict().items())[1:]:  # after the header
             setattr(
                 packed,
                 name,

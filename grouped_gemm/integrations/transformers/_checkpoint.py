@@ -1,7 +1,7 @@
-"""A quantised checkpoint's tensors, and which of them make each of a model's weights."""
+"""A checkpoint's tensors, each read only when it is asked for."""
 
 import bisect
-import math
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,17 +10,38 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils.hub import cached_file, cached_files
 
 from grouped_gemm.quant.checkpoints import MARKS
 
 _MARKED = re.compile("(.+)(?:" + "|".join(m if m[0] == "_" else rf"\.{m}" for m in MARKS) + ")")
-_JOINS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"], ["Concatenate"])
-Sources = str | list[list[str]]  # as quant.from_checkpoint takes its names
+_OF_AN_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(.+)")
 
 
-def open_file(path: str | Path) -> Any:
+def optional_file(name: str | Path, file: str, hub: Mapping[str, Any]) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is no JSON: {error}") from None
+
+
+def weight_files(name: str | Path, hub: Mapping[str, Any], variant: str | None = None) -> list[str]:
+    """The safetensors that transformers would load."""
+    end = f".{variant}" if variant else ""
+    if whole := optional_file(name, f"model{end}.safetensors", hub):
+        return [whole]
+    if index := optional_file(name, f"model.safetensors.index{end}.json", hub):
+        return cached_files(name, sorted(set(read_json(index)["weight_map"].values())), **hub) or []
+    return []
+
+
+def _open(path: str) -> Any:
+    if not path.endswith(".safetensors"):
+        raise ValueError(f"{path} is quantised; expected it as safetensors")
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:
@@ -30,13 +51,10 @@ def open_file(path: str | Path) -> Any:
 
 
 class Files(Mapping[str, Tensor]):
-    """Reads a tensor only when it is asked for, onto `device`."""
+    """Reads onto `device`."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        for path in paths:
-            if not path.endswith(".safetensors"):
-                raise ValueError(f"{path} is quantised; expected it as safetensors")
-        self._homes = {key: file for file in map(open_file, paths) for key in file.keys()}  # noqa: SIM118
+        self._homes = {key: file for file in map(_open, paths) for key in file.keys()}  # noqa: SIM118
         self._keys, self.device = sorted(self._homes), torch.device("cpu")
         self._stacks: dict[str, Tensor] = {}
         self._transposed = False
@@ -60,88 +78,43 @@ class Files(Mapping[str, Tensor]):
 
     def layers(self) -> set[str]:
         """The names of the quantised ones."""
-        marked = {match[1] for match in map(_MARKED.fullmatch, self) if match}
-        return marked | {key.removesuffix(".weight") for key in self if self.is_fp8(key)}
+        marked = {
+            match[1]
+            for match in map(_MARKED.fullmatch, self)
+            if match and (not match[0].endswith("_blocks") or self._type_of(match[0]) == "U8")
+        }
+        return marked | {key.removesuffix(".weight") for key in self if self.is_bytes(key)}
 
-    def is_fp8(self, key: str) -> bool:
-        """Whether it holds FP8 weights, which unlike packed ones lie as the plain ones would."""
-        is_weight = key in self and "scale" not in key.rpartition(".")[2]
-        return is_weight and self._homes[key].get_slice(key).get_dtype().startswith("F8")
+    def is_bytes(self, key: str) -> bool:
+        """Whether it holds weights of one byte, which lie as the plain ones would."""
+        if key not in self or "scale" in key.rpartition(".")[2]:
+            return False
+        kind = self._type_of(key)
+        return kind.startswith("F8") or (kind in ("I8", "U8") and key.endswith(".weight"))
 
     def shape_of(self, key: str) -> tuple[int, ...]:
         return tuple(self._homes[key].get_slice(key).get_shape())
 
-    def size_of(self, sources: Sources) -> int:
-        """About the bytes of those layers, of which it takes the first to be like the others."""
-        layers = [[sources]] if isinstance(sources, str) else sources
-        start, size = layers[0][0].rstrip("."), 0
-        for key in self._keys[bisect.bisect_left(self._keys, start) :]:
-            if not key.startswith(start):
-                break
-            part = self._homes[key].get_slice(key)
-            bits = re.search(r"\d+", part.get_dtype())
-            if key[len(start) : len(start) + 1] in "._" and bits:
-                size += math.prod(part.get_shape()) * int(bits[0]) // 8
-        return size * len(layers) * len(layers[0])
+    def outline(self, layer: str) -> tuple[Any, ...]:
+        """The suffix, the type and the shape of each of its tensors."""
+        start = layer.rstrip(".")
+        first, last = (bisect.bisect_left(self._keys, start + end) for end in ("", "`"))
+        return tuple(
+            (key[len(start) :], self._type_of(key), self.shape_of(key))
+            for key in self._keys[first:last]
+            if key[len(start) : len(start) + 1] in "._"
+        )
+
+    def absent_experts(self, count: int) -> list[str]:
+        """The keys that some of a layer's experts have, and others of that many lack."""
+        kinds = {(m[1], m[3]) for m in map(_OF_AN_EXPERT.fullmatch, self) if m}
+        keys = (f"{parent}.{e}.{end}" for parent, end in sorted(kinds) for e in range(count))
+        return [key for key in keys if key not in self]
 
     def move_to(self, device: torch.device, transposed: bool) -> "Files":
         """For the next weight, whose stacks may be stored as [E, K, N]."""
         self.device, self._transposed, self._stacks = device, transposed, {}
         return self
 
-
-def find_sources(model: Any, files: Files, mapping: Any) -> dict[str, Sources]:
-    """By the model's name for each quantised weight. It follows transformers' own renamings."""
-    conversions = get_model_conversion_mapping(model, mapping)
-    renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
-    converters = [x for x in conversions if isinstance(x, WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    state = model.state_dict()
-    found: dict[str, Sources] = {}
-    joined: dict[str, tuple[Any, dict[tuple[int, int], str]]] = {}
-    for layer in sorted(files.layers()):
-        for key in (f"{layer}.weight", layer):
-            target, pattern = rename_source_key(
-                key, renamings, converters, model.base_model_prefix, state
-            )
-            if target in state:
-                break
-        else:
-            continue  # such as another head's, or a layer for speculative decoding
-        operations = by_pattern[pattern].operations if pattern else []
-        steps = [type(x).__name__ for x in operations]
-        # A packed matrix is [N, K] in any case, and with check_dims the shape tells.
-        if not steps or (
-            steps == ["Transpose"] and (operations[0].check_dims or not files.is_fp8(key))
-        ):
-            found[target] = layer
-        elif steps in _JOINS:
-            numbers = re.findall(r"\.(\d+)(?=\.)", layer) if "MergeModulelist" in steps else [0]
-            place = int(numbers[-1]), by_pattern[pattern].source_patterns.index(pattern)
-            joined.setdefault(target, (by_pattern[pattern], {}))[1][place] = layer
-        else:
-            raise ValueError(
-                f"{layer} is quantised, and transformers makes {target} from it by "
-                f"{' and '.join(steps)}; expected a weight that is at most stacked and joined"
-            )
-    for target, (converter, layers) in joined.items():
-        stacks = type(converter.operations[0]).__name__ == "MergeModulelist"
-        found[target] = _all_of(target, layers, len(state[target]) if stacks else 1, converter)
-    return found
-
-
-def _all_of(
-    target: str, layers: dict[tuple[int, int], str], experts: int, converter: Any
-) -> list[list[str]]:
-    patterns = [pattern.replace("\\", "") for pattern in converter.source_patterns]
-    for expert in range(experts):
-        for part, pattern in enumerate(patterns):
-            if (expert, part) not in layers:
-                name = pattern.replace(".*.", f".{expert}.").removesuffix(".weight").strip(".")
-                raise ValueError(
-                    f"{target} lacks a quantised {name} among the tensors; expected all of its "
-                    "parts in one format"
-                )
-    if len(layers) > experts * len(patterns):
-        raise ValueError(f"{target} has over {experts} experts stored; expected the config's count")
-    return [[layers[expert, part] for part in range(len(patterns))] for expert in range(experts)]
+    def _type_of(self, key: str) -> str:
+        return self._homes[key].get_slice(key).get_dtype()

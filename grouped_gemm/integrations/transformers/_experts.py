@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import PreTrainedConfig
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from grouped_gemm.functional import Activation, adapted_moe, resolve
+from grouped_gemm.integrations.transformers._checkpoint import Files, weight_files
+from grouped_gemm.integrations.transformers._config import NAME, precision_of
 from grouped_gemm.plan import Layer
-from grouped_gemm.quant.checkpoints import METHODS
-from grouped_gemm.runtime.checks import autocast_dtype, cast
+from grouped_gemm.quant import transpose
+from grouped_gemm.runtime.checks import autocast_dtype, cast, is_packed
 
-NAME = "grouped_gemm"
-PRECISION = "_grouped_gemm_precision"  # an attribute of an experts module
+# Attributes of an experts module: a precision other than its config's, and that we loaded it.
+PRECISION, AS_ASKED = "_grouped_gemm_precision", "_grouped_gemm_loaded"
 Adapters = dict[str, tuple[Tensor, Tensor]]  # by parameter: a [E, r, K] and b [E, N, r]
 # What we know of an experts module. Anything else might change its result.
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
@@ -31,6 +33,8 @@ _NEWER_FLAGS = {
     for name, option in inspect.signature(use_experts_implementation).parameters.items()
     if name not in (*_FLAGS, "experts_class", "experts_interface")
 }
+
+_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # older torch.compile cannot walk a __dict__
 
 # By the exact class of `act_fn`, since a subclass may compute anything.
 _FUNCTIONS = {
@@ -46,10 +50,16 @@ _GATED = {"relu": "reglu", "silu": "swiglu", "gelu": "geglu"}
 
 
 def _function(experts: Any) -> str | None:
-    if experts.act_fn is F.silu:
+    function, kind = experts.act_fn, type(experts.act_fn)
+    if function is F.silu:
         return "silu"
-    kind = type(experts.act_fn)
-    return _FUNCTIONS.get(f"{kind.__module__}.{kind.__name__}")
+    name = _FUNCTIONS.get(f"{kind.__module__}.{kind.__name__}")
+    if name is None or function._forward_hooks or function._forward_pre_hooks:
+        return None
+    # accelerate and the Hub's kernels also put a forward on it, which computes the same.
+    if "forward" in function.__dict__ and not hasattr(function, "_hf_hook"):
+        return name if isinstance(function.forward, types.MethodType) else None
+    return name
 
 
 def _gated(experts: Any, limit: float | None = None) -> Callable[[Tensor], Tensor] | None:
@@ -114,11 +124,23 @@ def _is_normed(experts: Any) -> bool:
     return getattr(experts, "has_post_expert_norm", False)  # a flag from transformers 5.20 on
 
 
+@torch.compiler.assume_constant_result
+def _named_in_init(kind: type) -> tuple[str, ...]:
+    names: list[str] = []
+    for function in (vars(each).get("__init__") for each in kind.__mro__):
+        while hasattr(function, "__code__"):
+            names += [x for x in function.__code__.co_names if x.startswith(("has_", "is_"))]
+            function = getattr(function, "__wrapped__", None)
+    return tuple(names)
+
+
 def unknown_parts(experts: Any) -> list[str]:
     """The module's flags, parameters, buffers and sub-modules that we would ignore."""
     names = [name for name in _NEWER_FLAGS if getattr(experts, name, None) != _NEWER_FLAGS[name]]
-    for name, value in experts.__dict__.items():
-        if value is True and name.startswith(("has_", "is_")) and name not in (*_FLAGS, *names):
+    lists = _LISTS_ATTRIBUTES or not torch.compiler.is_compiling()
+    for name in experts.__dict__ if lists else _named_in_init(type(experts)):
+        is_flag = name.startswith(("has_", "is_")) and name not in (*_FLAGS, *names)
+        if is_flag and getattr(experts, name, None) is True:
             names.append(name)
     known = (*_PARTS, "post_expert_norm") if _is_normed(experts) else _PARTS
     for parts in (experts._modules, experts._parameters, experts._buffers):
@@ -143,16 +165,14 @@ def _eager(experts: Any, unknown: list[str]) -> Callable[..., Tensor]:
 
 @functools.cache
 def _warn_if_expanded(name_or_path: str) -> None:
-    """transformers may have dropped the quantization_config, so this reads the stored one."""
+    """transformers may have dropped the quantization_config, so this reads the stored tensors."""
     if not name_or_path:
         return
     try:
-        stored = PreTrainedConfig.get_config_dict(name_or_path, local_files_only=True)[0]
+        layers = Files(weight_files(name_or_path, {"local_files_only": True})).layers()
     except (OSError, ValueError):
         return
-    parts = stored, stored.get("text_config") or {}
-    schemes = [part["quantization_config"] for part in parts if part.get("quantization_config")]
-    if schemes and schemes[0].get("quant_method") in METHODS:
+    if any(".experts." in layer for layer in layers):
         warnings.warn(
             f"transformers has expanded the quantised experts of {name_or_path} while loading. "
             "grouped_gemm.integrations.transformers.from_pretrained keeps them packed.",
@@ -167,20 +187,21 @@ def weight_names(experts: Any) -> tuple[str, str]:
 def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters) -> Tensor:
     name, _ = weight_names(experts)
     up, down = getattr(experts, name), experts.down_proj
-    if experts.is_transposed:  # a QuantizedWeight never is
-        up, down = (w.mT if isinstance(w, Tensor) else w for w in (up, down))
+    if experts.is_transposed:
+        up, down = transpose(up), transpose(down)
     up_bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     down_bias = experts.down_proj_bias if experts.has_bias else None
     dtype = autocast_dtype(x)
     if dtype is None:  # as transformers' default does
-        dtype = down.dtype if isinstance(down, Tensor) else x.dtype
+        dtype = x.dtype if is_packed(down) else down.dtype
         x, up_bias, down_bias = cast(dtype, x, up_bias, down_bias)
     weights = weights if weights.dtype == x.dtype else weights.float()
     factors = (*adapters.get(name, (None, None)), *adapters.get("down_proj", (None, None)))
     layer = Layer._make(
         (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None)
     )
-    return adapted_moe(layer, _activation(experts), getattr(experts, PRECISION, None))
+    precision = getattr(experts, PRECISION) if PRECISION in experts.__dict__ else None
+    return adapted_moe(layer, _activation(experts), precision or precision_of(experts.config))
 
 
 def _normed_moe(
@@ -198,6 +219,8 @@ def _normed_moe(
 def run(
     experts: Any, unknown: list[str], x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters
 ) -> Tensor:
+    if unknown and adapters:
+        raise ValueError(f"the experts have a LoRA and {', '.join(unknown)}; expected only one")
     if unknown:
         y = _eager(experts, unknown)(experts, x, ids, weights)
     else:
@@ -212,7 +235,7 @@ def _forward(
     top_k_weights: Tensor,
     adapters: Adapters | None = None,
 ) -> Tensor:
-    if not torch.compiler.is_compiling() and "down_proj" in self._parameters:
+    if not torch.compiler.is_compiling() and AS_ASKED not in self.__dict__:
         _warn_if_expanded(getattr(self.config, "name_or_path", ""))
     return run(self, unknown_parts(self), hidden_states, top_k_index, top_k_weights, adapters or {})
 

@@ -11,26 +11,28 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 
 from grouped_gemm import quant
+from grouped_gemm.integrations.transformers._config import NAME
 from grouped_gemm.integrations.transformers._experts import (
-    NAME,
     PRECISION,
+    Adapters,
     run,
     unknown_parts,
     weight_names,
 )
+from grouped_gemm.runtime.checks import is_packed
 
 _E4M3 = torch.float8_e4m3fn
 
 
-def _is_packed(experts: Any) -> bool:
-    return "down_proj" in experts._modules
+def is_their_fp8(experts: Any) -> bool:
+    return hasattr(experts, "block_size")
 
 
-def _unknown(experts: Any) -> list[str]:
+def unknown_fp8_parts(experts: Any) -> list[str]:
     """Activations are scaled as they come, so their stored scales are not needed."""
     ends = "_scale_inv", "_activation_scale"
     names = [name for name in unknown_parts(experts) if not name.endswith(ends)]
-    if _is_packed(experts):
+    if is_packed(experts.down_proj):
         return names
     if not all(_is_own_fp8(experts._parameters.get(key)) for key in weight_names(experts)):
         return [*names, "the weights' type"]
@@ -50,16 +52,20 @@ def _is_own_fp8(weight: object) -> bool:
 @torch.compiler.disable
 @torch.inference_mode(False)
 def _pack(experts: Any) -> None:
+    """The scales are put aside, since a change to them would no longer count."""
     tensors = {name: x.detach() for name, x in experts.named_parameters()}
     scheme = {"quant_method": "fp8", "weight_block_size": experts.block_size}
     packed = {key: quant.from_checkpoint(tensors, key, scheme) for key in weight_names(experts)}
-    for key, weight in packed.items():
-        del experts._parameters[key]
-        setattr(experts, key, weight)
+    # A CUDA graph may hold the memory of those that were packed before a state dict was loaded.
+    for key, old in vars(experts).pop("_packed_before", {}).items():
+        packed[key] = old.copy_(packed[key]) if old.device == packed[key].device else packed[key]
+    experts._scales = {x: experts._parameters.pop(x) for x in (f"{k}_scale_inv" for k in packed)}
+    experts._parameters.update(packed)  # not registered, so that state dicts get no parts
     if not hasattr(experts, PRECISION):
         setattr(experts, PRECISION, "fp8")
         experts.register_forward_pre_hook(_before_call)
-        experts.register_load_state_dict_pre_hook(_unpack)
+        experts.register_load_state_dict_pre_hook(_before_loading)
+        experts.register_load_state_dict_post_hook(_after_loading)
         experts.register_state_dict_post_hook(_after_state_dict)
 
 
@@ -71,11 +77,15 @@ def _values(weight: quant.QuantizedWeight, device: torch.device | str) -> Tensor
 
 
 @torch.inference_mode(False)
-def _unpack(experts: Any, *_: object) -> None:
-    for key in weight_names(experts) if _is_packed(experts) else ():
-        values = _values(getattr(experts, key), getattr(experts, key).device)
-        del experts._modules[key]
-        experts.register_parameter(key, nn.Parameter(values, requires_grad=False))
+def _unpack(experts: Any) -> dict[str, Any]:
+    """Returns the packed weights."""
+    packed = {key: x for key, x in experts._parameters.items() if is_packed(x)}
+    for key, weight in packed.items():
+        scales = experts._scales.pop(f"{key}_scale_inv")
+        scales.data = scales.data.to(weight.device)
+        experts._parameters[key] = nn.Parameter(_values(weight, weight.device), False)
+        experts._parameters[f"{key}_scale_inv"] = scales
+    return packed
 
 
 def _before_call(experts: Any, _: object) -> None:
@@ -83,21 +93,41 @@ def _before_call(experts: Any, _: object) -> None:
         _unpack(experts)
 
 
+def _before_loading(experts: Any, *_: object) -> None:
+    experts._packed_before = _unpack(experts)
+
+
+def _after_loading(experts: Any, _: object) -> None:
+    if experts._packed_before and not unknown_fp8_parts(experts):
+        _pack(experts)
+    vars(experts).pop("_packed_before", None)
+
+
 def _after_state_dict(experts: Any, state: Any, prefix: str, _: object) -> None:
     """On the CPU, since the GPU may have no room for the experts twice."""
-    for key in weight_names(experts) if _is_packed(experts) else ():
-        for part in getattr(experts, key).state_dict():
-            del state[f"{prefix}{key}.{part}"]
+    for key in weight_names(experts) if is_packed(experts.down_proj) else ():
         state[prefix + key] = _values(getattr(experts, key), "cpu")
+        state[f"{prefix}{key}_scale_inv"] = experts._scales[f"{key}_scale_inv"].detach().clone()
 
 
 def _forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
-    unknown = _unknown(self)
-    if not (unknown or _is_packed(self)):
+    unknown = unknown_fp8_parts(self)
+    if not (unknown or is_packed(self.down_proj)):
         _pack(self)
-    return run(self, unknown, hidden_states, top_k_index, top_k_weights, {})
+    return run(self, unknown, hidden_states, top_k_index, top_k_weights, adapters or {})
+
+
+def obstacles(experts: Any) -> list[str]:
+    """What keeps any experts module of transformers from running on grouped_gemm."""
+    if experts.config._experts_implementation != NAME:
+        return [f"the experts_implementation {experts.config._experts_implementation!r}"]
+    return unknown_fp8_parts(experts) if is_their_fp8(experts) else unknown_parts(experts)
 
 
 FP8ExpertsInterface.register(NAME, _forward)

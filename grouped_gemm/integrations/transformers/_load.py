@@ -1,21 +1,31 @@
 """from_pretrained: a transformers model whose quantised weights stay packed."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
-from transformers.utils import cached_file
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from grouped_gemm.integrations.transformers._checkpoint import open_file
-from grouped_gemm.integrations.transformers._experts import NAME, PRECISION
-from grouped_gemm.integrations.transformers._quantizer import Config, experts_weights
+from grouped_gemm.integrations.transformers._checkpoint import (
+    Files,
+    optional_file,
+    read_json,
+    weight_files,
+)
+from grouped_gemm.integrations.transformers._config import (
+    NAME,
+    Config,
+    count_experts,
+    precision_of,
+    set_precision,
+)
+from grouped_gemm.integrations.transformers._experts import is_experts
+from grouped_gemm.integrations.transformers._models import experts_weights, warn_if_none_are_ours
 from grouped_gemm.quant import check_format
 from grouped_gemm.quant.checkpoints import scheme_of
 from grouped_gemm.runtime import checks as check
 
+_SAME_MODELS = {"kimi_k2": "deepseek_v3"}
 _HUB = (
     "cache_dir",
     "force_download",
@@ -34,7 +44,7 @@ def from_pretrained(
     quantize: str | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
-    precision: str | None = None,
+    precision: str | None = "saved",
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
@@ -44,14 +54,15 @@ def from_pretrained(
         name: on the Hugging Face Hub, or a folder.
         quantize, group_size, symmetric: as for grouped_gemm.quantize. Each of a plain checkpoint's
             experts' weights is quantised as it is loaded.
-        precision: of the experts' products, as for grouped_gemm.moe.
+        precision: of the experts' products, as for grouped_gemm.moe. By default the one that
+            the model was saved with, if any.
         auto_class: AutoModelForCausalLM by default.
         options: for transformers' own from_pretrained, such as dtype and device_map.
     """
-    check.precision(precision, {})
+    check.precision(None if precision == "saved" else precision, {})
     if quantize is not None:
         check_format(quantize, group_size, symmetric)
-        if precision not in (None, quantize):
+        if precision not in ("saved", None, quantize):
             raise ValueError(
                 f"precision is {precision!r}, but quantize is {quantize!r}; expected {precision!r} "
                 "or None"
@@ -66,47 +77,55 @@ def from_pretrained(
 
     hub = {key: options[key] for key in _HUB if key in options}
     config, options = _config(name, hub, options)
-    source = _take_scheme(config) or _modelopt_scheme(name, hub)
+    source = _take_scheme(config, name, hub)
     if source and quantize is not None:
         raise ValueError(f"quantize is {quantize!r}; expected None, since {name} is quantised")
+    is_ours = isinstance(source, dict) and source.get("quant_method") == NAME
+    loading = {"key_mapping": options.get("key_mapping"), "offload_folder": None}
+    if options.get("offload_folder") is not None:
+        loading["offload_folder"] = str(options["offload_folder"])
     if quantize is not None:
         arguments = {"format": quantize, "group_size": group_size, "symmetric": symmetric}
-        options["quantization_config"] = Config(quantize=arguments)
-    elif isinstance(source, dict) and source.get("quant_method") == NAME:
-        config.quantization_config = source
+        options["quantization_config"] = Config(quantize=arguments, **loading)
     elif source:
-        loading: Any = {
-            "source": dict(scheme_of(source)),
-            "key_mapping": options.get("key_mapping"),
-        }
-        config.quantization_config = Config(**loading).to_dict()
+        stored = source if is_ours else {"source": dict(scheme_of(source))}
+        config.quantization_config = Config(**stored | loading).to_dict()
+    if precision == "saved":
+        precision = precision_of(config.get_text_config()) if quantize in (None, "fp8") else None
 
+    files = Files(weight_files(name, hub, options.get("variant")))
+    if not source and (layers := files.layers()):
+        raise ValueError(
+            f"{min(layers)} is quantised, but {name} does not say how; expected a "
+            "quantization_config in its config.json"
+        )
     wants_info = options.pop("output_loading_info", False)
     try:
         model, info = (auto_class or AutoModelForCausalLM).from_pretrained(
             name, config=config, experts_implementation=NAME, output_loading_info=True, **options
         )
-    except SafetensorError:
-        for path in sorted(
-            Path(cached_file(name, "config.json", **hub)).parent.glob("*.safetensors")
-        ):
-            open_file(path)
+    except RuntimeError:  # which says only that some conversion failed
+        _require_none(name, files.absent_experts(count_experts(config.get_text_config())))
         raise
-    _require_all(name, model, info["missing_keys"], new_head=auto_class is not None)
-    if precision is not None:
-        _set_precision(model, precision)
+    # transformers leaves what is missing random. Only a head that was asked for may be new.
+    body = "" if model.base_model is model or auto_class is None else f"{model.base_model_prefix}."
+    _require_none(name, [key for key in info["missing_keys"] if key.startswith(body)])
+    warn_if_none_are_ours(model)
+    _set_precision(model, precision)
     return (model, info) if wants_info else model
 
 
-def _set_precision(model: Any, precision: str) -> None:
-    weights = list(experts_weights(model))
-    if not weights:
+def _set_precision(model: Any, precision: str | None) -> None:
+    weights = list(experts_weights(model)) if precision else []
+    if precision and not weights:
         raise ValueError(
             f"{type(model).__name__} has no experts; expected some, since precision is given"
         )
     for name, experts, key in weights:
         check.precision(precision, {name: getattr(experts, key)})
-        setattr(experts, PRECISION, precision)
+    for module in filter(is_experts, model.modules()):
+        set_precision(module.config, precision)
+    set_precision(model.config.get_text_config(), precision)
 
 
 def _config(name: str | Path, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -117,33 +136,35 @@ def _config(name: str | Path, hub: dict[str, Any], options: dict[str, Any]) -> t
     kept = {key: options.pop(key) for key in _NOT_THE_CONFIGS if key in options}
     if "trust_remote_code" in options:
         kept["trust_remote_code"] = options["trust_remote_code"]
-    config, rest = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **options)
+    stored, rest = PreTrainedConfig.get_config_dict(given or name, **options)
+    kind = stored.get("model_type")
+    if kind in _SAME_MODELS and kind not in CONFIG_MAPPING and not kept.get("trust_remote_code"):
+        stored = {key: stored[key] for key in stored if key not in ("model_type", "auto_map")}
+        make = CONFIG_MAPPING[_SAME_MODELS[kind]].from_dict
+        config, rest = make(stored, return_unused_kwargs=True, **rest)
+    else:
+        config, rest = AutoConfig.from_pretrained(
+            given or name, return_unused_kwargs=True, **options
+        )
     return config, {key: rest[key] for key in rest if key in options} | hub | kept
 
 
-def _take_scheme(config: Any) -> Any:
+def _take_scheme(config: Any, name: str | Path, hub: dict[str, Any]) -> Any:
     """Removes it, so that transformers does not look for the package that wrote it."""
     found = [
-        vars(part).pop("quantization_config", None)
+        vars(part).pop(key, None)
+        for key in ("quantization_config", "compression_config")
         for part in (config, config.get_text_config(decoder=True))
     ]
-    scheme = found[0] or found[1]
-    return scheme.to_dict() if hasattr(scheme, "to_dict") else scheme
+    scheme: Any = next(filter(None, found), None)
+    scheme = scheme.to_dict() if hasattr(scheme, "to_dict") else scheme
+    is_modelopt = isinstance(scheme, dict) and scheme.get("quant_method") == "modelopt"
+    if (is_modelopt or not scheme) and (path := optional_file(name, "hf_quant_config.json", hub)):
+        return scheme | read_json(path) if scheme else read_json(path)
+    return scheme
 
 
-def _modelopt_scheme(name: str | Path, hub: dict[str, Any]) -> Any:
-    path = cached_file(
-        name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub
-    )
-    try:
-        return path and json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is no JSON: {error}") from None
-
-
-def _require_all(name: str | Path, model: Any, missing: Any, new_head: bool) -> None:
-    """transformers would leave them random. Only a head that was asked for may be new."""
-    body = "" if model.base_model is model or not new_head else f"{model.base_model_prefix}."
-    if absent := sorted(key for key in missing if key.startswith(body)):
+def _require_none(name: str | Path, missing: list[str]) -> None:
+    if absent := sorted(missing):
         more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
         raise ValueError(f"{name} lacks {', '.join(absent[:3])}{more}; expected every weight")

@@ -26,9 +26,8 @@ def read(layer: Layer, config: Config) -> Matrix:
     )
     version = _PACKINGS[option(config, key, list(_PACKINGS), "auto")]
     rules = section(config, "extra_config")
-    named = (
-        [layer.name] if layer.name in rules else (r for r in rules if pattern(r).search(layer.name))
-    )
+    named = [name for name in layer.names if name in rules]
+    named = named or [rule for rule in rules if any(map(pattern(rule).search, layer.names))]
     config = {**config, **section(rules, next(iter(named), ""))}
     if config.get("bits") in (16, 32):
         raise layer.excluded("extra_config")

@@ -1,4 +1,4 @@
-"""compressed-tensors' packed integers, four-bit floats and FP8."""
+"""compressed-tensors' integers, four-bit floats and FP8."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from grouped_gemm.quant.checkpoints._layer import (
 )
 from grouped_gemm.runtime import checks as check
 
-_BYTES = ["float-quantized", "naive-quantized"]  # the second if activations are not quantised
+_BYTES = ["float-quantized", "int-quantized", "naive-quantized"]  # a byte for each value
 _FORMATS = ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", *_BYTES]
 
 
@@ -32,20 +32,39 @@ def read(layer: Layer, config: Config) -> Matrix:
         )
     group = _group_of(layer, config)
     packing, scheme = option(group, "format", _FORMATS, packing), section(group, "weights")
-    if packing in _BYTES:
+    if packing in _BYTES and packing != "int-quantized" and scheme.get("type") != "int":
         return _read_fp8(layer, scheme)
-    if packing != _FORMATS[0]:
+    if "fp4" in packing:
         return _read_floats(layer, packing.partition("-")[0], scheme)
+    return _read_integers(layer, scheme, packed=packing not in _BYTES)
+
+
+def _read_integers(layer: Layer, scheme: Config, packed: bool) -> Matrix:
     option(scheme, "type", ["int"], "int")
     bits = int(option(scheme, "num_bits", INTEGER_BITS, 8))
-    strategy = option(scheme, "strategy", ["group", "channel"], None)
+    strategy = option(scheme, "strategy", ["group", "channel", "tensor"], None)
     group_size = group_size_of(scheme, -1) if strategy == "group" else None
-
-    n, k = layer.get(
-        "weight_shape", 2 if layer.expert is None else None, dtypes=check.INTEGERS
-    ).tolist()[-2:]
+    if packed:
+        shape = layer.get(
+            "weight_shape", 2 if layer.expert is None else None, dtypes=check.INTEGERS
+        )
+        n, k = shape.tolist()[-2:]
+        values = fields(layer.get("weight_packed", n, -(-k * bits // 32)), bits)[:, :k]
+    else:
+        values = _unsigned(layer.get("weight", None, None, dtypes=[torch.int8]), bits)
+        n, k = values.shape
     groups = count_groups(k, group_size)
-    values = fields(layer.get("weight_packed", n, -(-k * bits // 32)), bits)[:, :k]
+    if strategy == "tensor":
+        option(scheme, "symmetric", [True], True)
+        scales = layer.global_scale("weight_scale", n).unsqueeze(1)
+        return Matrix(
+            values,
+            scales,
+            torch.full_like(values[:, :1], 2 ** (bits - 1)),
+            None,
+            f"int{bits}",
+            None,
+        )
     scales = layer.get("weight_scale", n, groups, dtypes=check.FLOATS[:3])
     zeros = values.new_full((n, groups), 2 ** (bits - 1))
     symmetric = scheme.get("symmetric") is not False
@@ -95,8 +114,10 @@ def _group_of(layer: Layer, config: Config) -> Config:
     groups = [group for name in named if (group := section(named, name)).get("weights")]
     by_target = {target: group for group in groups for target in group.get("targets") or ()}
     for target in sorted(by_target, key=lambda target: (target.startswith("re:"), target)):
-        if _matches(target, layer.name):
+        if any(_matches(target, name) for name in layer.names):
             return by_target[target]
+    if "Embedding" in by_target and "embed" in layer.name.rpartition(".")[2]:
+        return by_target["Embedding"]
     if "Linear" in by_target:
         return by_target["Linear"]
     keys = ("type", "num_bits", "strategy", "group_size", "symmetric")
@@ -116,6 +137,9 @@ def _matches(target: str, name: str) -> bool:
 def _zero_points(layer: Layer, n: int, groups: int, bits: int) -> Tensor:
     """Unsigned. They are packed along N, or by older releases not at all."""
     if getattr(layer.tensors.get(f"{layer.name}.weight_zero_point"), "dtype", None) == torch.int8:
-        signed = layer.get("weight_zero_point", n, groups, dtypes=[torch.int8])
-        return (signed.short() + 2 ** (bits - 1)).to(torch.uint8)
+        return _unsigned(layer.get("weight_zero_point", n, groups, dtypes=[torch.int8]), bits)
     return fields(layer.get("weight_zero_point", -(-n * bits // 32), groups).T, bits)[:, :n].T
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return (signed.short() + 2 ** (bits - 1)).to(torch.uint8)

@@ -9,7 +9,7 @@ def for_layer(layer: Layer, config: Config) -> Config:
     matching = [
         rule
         for rule in rules
-        if pattern(rule.removeprefix("-:").removeprefix("+:")).match(layer.name)
+        if any(map(pattern(rule.removeprefix("-:").removeprefix("+:")).match, layer.names))
     ]
     for rule in matching:
         if rule.startswith("-:"):

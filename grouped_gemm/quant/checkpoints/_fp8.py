@@ -2,7 +2,7 @@
 
 import torch
 
-from grouped_gemm.quant.checkpoints._layer import Config, Layer, Matrix, option
+from grouped_gemm.quant.checkpoints._layer import EXPONENTS, Config, Layer, Matrix, float4, option
 from grouped_gemm.quant.formats import FORMATS
 from grouped_gemm.runtime import checks as check
 
@@ -12,11 +12,13 @@ TENSOR, CHANNEL = (None, None), (1, None)
 _GROUP = 128
 # Each of these multiplies, whatever its name says.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "_scale_inv", "_scale")
-_EXPONENTS = [torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8)]
 
 
 def read(layer: Layer, config: Config) -> Matrix:
-    option(config, "fmt", ["e4m3"], "e4m3")
+    option(config, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
+    if getattr(layer.tensors.get(layer.key("weight")), "dtype", None) == torch.int8:
+        # DeepSeek-V4's experts, with expert_dtype "fp4".
+        return float4(layer, "mxfp4", "weight", next(filter(layer.has, _SCALES), "scale"))
     given = config.get("weight_block_size")
     return float8(layer, TENSOR if given is None else block_of("weight_block_size", given))
 
@@ -37,7 +39,7 @@ def float8(layer: Layer, block: Block) -> Matrix:
         "" if layer.has("") else "weight", None, None, dtypes=FORMATS["fp8"].value_types
     )
     key = next(filter(layer.has, _SCALES), _SCALES[0] if block[1] else _SCALES[1])
-    found = layer.of_any_shape(key, [*check.FLOATS[:3], *_EXPONENTS])
+    found = layer.of_any_shape(key, [*check.FLOATS[:3], *EXPONENTS])
     if found.element_size() == 1:
         found = torch.exp2(found.view(torch.uint8) - 127.0)
     (n, k), (rows, columns) = values.shape, block

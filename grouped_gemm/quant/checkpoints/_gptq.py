@@ -29,7 +29,9 @@ def read(layer: Layer, config: Config) -> Matrix:
     index = layer.get("g_idx", values.shape[1], dtypes=check.INTEGERS) if needs_index else None
     n, groups = len(values), count_groups(values.shape[1], group_size)
     zeros = layer.get("qzeros", groups, -(-n * bits // 32))
-    if version == "gptq":
+    # Some writers store the middle as it is, and name no format.
+    unsaid = config.get("sym") and config.get(key) is None
+    if version == "gptq" and not (unsaid and (fields(zeros, bits)[:, :n] == 2 ** (bits - 1)).all()):
         # It holds zero - 1. GPTQModel subtracts from whole words, so a zero of 0 has borrowed.
         zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
     scales = layer.get("scales", groups, n, dtypes=check.FLOATS[:3])

@@ -12,6 +12,7 @@ from grouped_gemm.runtime import checks as check
 
 Config = Mapping[str, Any]
 INTEGER_BITS = [8, 4]
+EXPONENTS = [torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8)]
 # The keys under which the formats keep their values, and how many dimensions one matrix's has.
 VALUES = {"qweight": 2, "weight_packed": 2, "_blocks": 3, "weight": 2, "": 2}
 # Keys that only a quantised layer has.
@@ -31,6 +32,11 @@ class Layer(NamedTuple):
     tensors: Mapping[str, Tensor]
     name: str
     expert: int | None = None  # to take from tensors that hold a stack of them
+    aliases: Sequence[str] = ()  # by which a config's rules may know it too
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
 
     def key(self, suffix: str) -> str:
         """A stack's suffixes, such as _blocks or none at all, come with no dot."""
@@ -118,9 +124,12 @@ def fields(words: Tensor, bits: int) -> Tensor:
 def float4(layer: Layer, format: str, values: str, scales: str) -> Matrix:
     """Two values to a byte, with the even column in the low half."""
     kind = FORMATS[format]
-    codes = fields(layer.get(values, None, None, dtypes=[torch.uint8]), 4)
+    codes = fields(layer.get(values, None, None, dtypes=[torch.uint8, torch.int8]), 4)
     shape = len(codes), count_groups(codes.shape[1], kind.group_sizes[0])
-    found = layer.get(scales, *shape, dtypes=kind.scale_types)
+    if format == "mxfp4":
+        found = layer.get(scales, *shape, dtypes=EXPONENTS).view(torch.uint8)
+    else:
+        found = layer.get(scales, *shape, dtypes=kind.scale_types)
     return Matrix(codes, found, None, None, format, kind.group_sizes[0])
 
 

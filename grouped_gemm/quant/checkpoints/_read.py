@@ -25,8 +25,9 @@ from grouped_gemm.quant.checkpoints._layer import (
     option,
     section,
 )
+from grouped_gemm.quant.formats import PARTS
 
-_KEY = "quantization_config"
+_KEYS = "quantization_config", "compression_config"  # the second in older compressed-tensors
 _READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
     "gptq": _gptq.read,
     "awq": _awq.read,
@@ -36,11 +37,15 @@ _READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
     "modelopt": _modelopt.read,
     "fp8": _fp8.read,
 }
-METHODS = tuple(_READERS)
 
 
 def from_checkpoint(
-    tensors: Mapping[str, Tensor], names: str | Sequence[str | Sequence[str]], config: Config
+    tensors: Mapping[str, Tensor],
+    names: str | Sequence[str | Sequence[str]],
+    config: Config,
+    *,
+    interleave: bool = False,
+    aliases: Callable[[str], Sequence[str]] = lambda _: (),
 ) -> QuantizedWeight:
     """Reads one linear layer as [N, K], or a list of experts as [E, N, K].
 
@@ -50,6 +55,8 @@ def from_checkpoint(
             expert. An entry may list layers, such as a gate and its up, to be joined along N.
             A name whose tensors hold a stack of experts gives [E, N, K] too.
         config: config.json's contents, or its "quantization_config".
+        interleave: joined layers' rows alternate, as gpt-oss's gate and up do.
+        aliases: gives a layer's other names, which the config's rules may use.
     """
     config = scheme_of(config)
     read = _READERS[config["quant_method"]]
@@ -58,7 +65,7 @@ def from_checkpoint(
     entries = [
         [x] if isinstance(x, str) else x for x in ([names] if isinstance(names, str) else names)
     ]
-    layers = [[Layer(tensors, name) for name in parts] for parts in entries]
+    layers = [[Layer(tensors, name, None, aliases(name)) for name in parts] for parts in entries]
     count = _stacked_experts(layers[0][0]) if len(layers) == 1 else None
     if count is not None:
         layers = [[part._replace(expert=e) for part in layers[0]] for e in range(count)]
@@ -71,7 +78,7 @@ def from_checkpoint(
             if len(formats) > 1:
                 both = " and ".join(f"{layer} is {kind}" for kind, layer in formats.items())
                 raise ValueError(f"{both}; expected one format for the layers of one weight")
-        experts.append(_joined(matrices, [part.name for part in parts]))
+        experts.append(_joined(matrices, [part.name for part in parts], interleave))
     if isinstance(names, str) and count is None:
         return experts[0]
     return _stacked(experts, [parts[0].name for parts in layers])
@@ -82,6 +89,8 @@ def scheme_of(config: object) -> Config:
     found = _quantization_config(config)
     if "quant_method" not in found and ("quant_algo" in found or "quantization" in found):
         found = {**found, "quant_method": "modelopt"}
+    elif "quant_method" not in found and "config_groups" in found:
+        found = {**found, "quant_method": "compressed-tensors"}
     return {**found, "quant_method": option(found, "quant_method", list(_READERS), None)}
 
 
@@ -95,14 +104,14 @@ def _stacked_experts(layer: Layer) -> int | None:
 def _quantization_config(config: object) -> Config:
     """A model with several parts may keep it under its text model's."""
     whole = mapping("config", config)
-    holders = [part for part in (whole, section(whole, "text_config")) if _KEY in part]
-    values = [part[_KEY] for part in holders]
+    parts = whole, section(whole, "text_config")
+    values = [part[key] for key in _KEYS for part in parts if key in part]
     if not values:
         return whole
-    return mapping(f"the checkpoint's {_KEY}", next((x for x in values if x is not None), None))
+    return mapping(f"the checkpoint's {_KEYS[0]}", next((x for x in values if x is not None), None))
 
 
-def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
+def _joined(parts: list[Matrix], names: Sequence[str], interleave: bool) -> QuantizedWeight:
     first = parts[0]
     for part, name in zip(parts, names, strict=True):
         indices = [None if p.group_index is None else p.group_index.tolist() for p in (first, part)]
@@ -111,7 +120,7 @@ def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
     fields: Any = {"group_index": first.group_index, "group_size": first.group_size}
     for key in ("values", "scales", "zeros", "global_scale", "global_divisor"):
         tensors = [getattr(part, key) for part in parts]
-        fields[key] = None if tensors[0] is None else _cat(tensors)
+        fields[key] = None if tensors[0] is None else _cat(tensors, interleave)
     try:
         weight = QuantizedWeight(**fields, format=first.format)
     except ValueError as error:
@@ -121,11 +130,11 @@ def _joined(parts: list[Matrix], names: Sequence[str]) -> QuantizedWeight:
     return weight
 
 
-def _cat(tensors: list[Tensor]) -> Tensor:
+def _cat(tensors: list[Tensor], interleave: bool) -> Tensor:
     """Older torch joins no FP8."""
-    if tensors[0].element_size() > 1:
-        return torch.cat(tensors)
-    return torch.cat([x.view(torch.uint8) for x in tensors]).view(tensors[0].dtype)
+    own = tensors if tensors[0].element_size() > 1 else [x.view(torch.uint8) for x in tensors]
+    joined = torch.stack(own, 1).flatten(0, 1) if interleave else torch.cat(own)
+    return joined if own is tensors else joined.view(tensors[0].dtype)
 
 
 def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> QuantizedWeight:
@@ -137,8 +146,9 @@ def _stacked(experts: list[QuantizedWeight], names: Sequence[object]) -> Quantiz
         "zeros": torch.zeros_like(first.scale_bits, dtype=torch.int8),
         "order": torch.arange(first.shape[1], device=first.device).unsqueeze(0),
     }
-    buffers: dict[str, Any] = {}
-    for key in {key for expert in experts for key, _ in expert.named_buffers()} - {"header"}:
+    parts: dict[str, Any] = {}
+    for key in PARTS:
         own = [getattr(expert, key) for expert in experts]
-        buffers[key] = torch.cat([neutral[key] if x is None else x for x in own])
-    return wrap(first.packed()._replace(**buffers), (len(experts), *first.shape), first.dtype)
+        if any(x is not None for x in own):
+            parts[key] = torch.cat([neutral[key] if x is None else x for x in own])
+    return wrap(first.packed()._replace(**parts), (len(experts), *first.shape), first.dtype)

@@ -21,6 +21,15 @@ class Levels(NamedTuple):
     factors: Any = None  # [e, n, 2]: each row's multiplier and divisor
 
 
+class Source(NamedTuple):
+    """What `round` is asked for, and knows of the whole weight."""
+
+    symmetric: bool
+    dtype: torch.dtype
+    grouped: bool  # or else each row is one group
+    peaks: Any = None  # [e, 1, 1], each matrix's largest magnitude, if the format takes factors
+
+
 class Format(abc.ABC):
     name: str  # also that of its unpacker in C++
     code: int  # in a stored header
@@ -33,11 +42,8 @@ class Format(abc.ABC):
     block_rows = STRIP  # `round` gets a matrix's rows in multiples of this, except for its last
 
     @abc.abstractmethod
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
-        """fp32 [e, n, groups, size], from a weight of that type. The values keep that shape.
-
-        Unless it is `grouped`, each row is one group.
-        """
+    def round(self, groups: Tensor, source: Source) -> Levels:
+        """fp32 [e, n, groups, size]. The values keep that shape."""
 
     @abc.abstractmethod
     def accept(self, given: Levels) -> Levels:
@@ -52,8 +58,12 @@ class Format(abc.ABC):
         """[e, strips, words]."""
 
     @abc.abstractmethod
+    def stored_scales(self, words: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The reverse: the scales and the factors of Levels."""
+
+    @abc.abstractmethod
     def unpack_scales(self, words: Tensor) -> Tensor:
-        """fp32 [e, n, groups]."""
+        """What they stand for: fp32 [e, n, groups]."""
 
     @abc.abstractmethod
     def decode(self, values: Tensor) -> Tensor:
@@ -70,6 +80,9 @@ class FloatScaled(Format):
 
     def pack_scales(self, levels: Levels) -> Tensor:
         return by_strip(levels.scales.float()).view(torch.int32)
+
+    def stored_scales(self, words: Tensor) -> tuple[Tensor, None]:
+        return self.unpack_scales(words), None
 
     def unpack_scales(self, words: Tensor) -> Tensor:
         return by_row(words.view(torch.float32))

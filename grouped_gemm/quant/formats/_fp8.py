@@ -6,7 +6,7 @@ Every row stores its own scales, so blocks of any height fit, and joined matrice
 import torch
 from torch import Tensor
 
-from grouped_gemm.quant.formats._format import FloatScaled, Levels
+from grouped_gemm.quant.formats._format import FloatScaled, Levels, Source
 from grouped_gemm.runtime.layout import padded
 
 E4M3, BLOCK = torch.float8_e4m3fn, 128
@@ -21,12 +21,13 @@ class Fp8(FloatScaled):
     value_types = (E4M3,)
     block_rows = BLOCK
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
+    def round(self, groups: Tensor, source: Source) -> Levels:
         peaks, rows = groups.abs().amax(-1), groups.shape[1]
-        if grouped:
+        if source.grouped:
             blocks = padded(peaks, 0, -rows % BLOCK).unflatten(1, (-1, BLOCK)).amax(2)
             peaks = blocks.repeat_interleave(BLOCK, 1)[:, :rows]
-        scales = _scales(peaks, 127 + 7 if dtype == torch.float16 else _HIGHEST)  # none overflows
+        highest = 127 + 7 if source.dtype == torch.float16 else _HIGHEST  # so that none overflows
+        scales = _scales(peaks, highest)
         return Levels(_encode(groups, scales[..., None]).view(torch.int8), scales)
 
     def accept(self, given: Levels) -> Levels:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm.quant.formats._format import FloatScaled, Levels, best_scales, check_range
+from grouped_gemm.quant.formats._format import FloatScaled, Levels, Source, best_scales, check_range
 from grouped_gemm.runtime import checks as check
 
 # How many steps from zero int4 tries to put a group's largest weight. Past 8 that clips it.
@@ -19,7 +19,8 @@ class Integer(FloatScaled):
         self.name, self.code, self.bits = f"int{bits}", bits, bits
         self._lowest, self._highest = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
+    def round(self, groups: Tensor, source: Source) -> Levels:
+        symmetric, dtype = source.symmetric, source.dtype
         low, high = groups.aminmax(dim=-1, keepdim=True)
         low, high = low.clamp(max=0), high.clamp(min=0)  # so that zero is a level
         # As a tensor, since on a GPU torch would multiply by a number's reciprocal.

@@ -8,9 +8,15 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.quant.formats._float4 import LARGEST, Float4
-from grouped_gemm.quant.formats._format import Levels, best_scales, by_row, by_strip, check_range
+from grouped_gemm.quant.formats._format import (
+    Levels,
+    Source,
+    best_scales,
+    by_row,
+    by_strip,
+    check_range,
+)
 from grouped_gemm.runtime.constants import STRIP
-from grouped_gemm.runtime.layout import padded
 
 _E4M3, _LARGEST_SCALE = torch.float8_e4m3fn, 448
 _HEAD = 2 * STRIP  # the words of a strip's factors, which come before its scales
@@ -21,15 +27,17 @@ class Nvfp4(Float4):
     scale_types = (_E4M3,)
     takes_factors = True
 
-    def round(self, groups: Tensor, symmetric: bool, dtype: torch.dtype, grouped: bool) -> Levels:
-        """A group's largest weight may come out better at the level 4 than at 6."""
-        peaks = groups.abs().amax(-1, keepdim=True)
-        factors = padded(peaks[..., 0], 1).amax(-1, keepdim=True)
-        factors = (factors / groups.new_full((), 4 * _LARGEST_SCALE)).clamp(min=2**-126)
-        relative, peaks = groups / factors[..., None], peaks / factors[..., None]
+    def round(self, groups: Tensor, source: Source) -> Levels:
+        """A group's largest weight may come out better at the level 4 than at 6.
+
+        A matrix gets one divisor, which is all that compressed-tensors can hold.
+        """
+        divisors = (groups.new_full((), 4 * _LARGEST_SCALE) / source.peaks).clamp(max=2.0**126)
+        relative = groups * divisors[..., None]
+        peaks = relative.abs().amax(-1, keepdim=True)
         tries = ((peaks / groups.new_full((), x)).to(_E4M3).float() for x in (LARGEST, 4))
         scales = best_scales(tries, lambda scales: self.error(relative, scales))
-        both = torch.cat([factors, torch.ones_like(factors)], -1)
+        both = torch.cat([torch.ones_like(divisors), divisors], -1).expand(-1, groups.shape[1], -1)
         return Levels(self.encode(relative, scales), scales[..., 0].to(_E4M3), None, both)
 
     def accept(self, given: Levels) -> Levels:
@@ -48,10 +56,10 @@ class Nvfp4(Float4):
         parts = torch.cat([levels.factors, more], 1), levels.scales.view(torch.uint8)
         return torch.cat([by_strip(x).view(torch.uint8) for x in parts], -1).view(torch.int32)
 
+    def stored_scales(self, words: Tensor) -> tuple[Tensor, Tensor]:
+        scales = by_row(words.view(torch.uint8)[..., 4 * _HEAD :]).view(_E4M3)
+        return scales, by_row(words[..., :_HEAD].view(torch.float32))
+
     def unpack_scales(self, words: Tensor) -> Tensor:
-        multipliers, divisors = by_row(words[..., :_HEAD].view(torch.float32)).split(1, -1)
-        return (
-            by_row(words.view(torch.uint8)[..., 4 * _HEAD :]).view(_E4M3).float()
-            * multipliers
-            / divisors
-        )
+        scales, factors = self.stored_scales(words)
+        return scales.float() * factors[..., :1] / factors[..., 1:]

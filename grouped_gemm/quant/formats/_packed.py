@@ -5,7 +5,7 @@ strip is a row of int32 words that hold the values' bits, in the order in which 
 lanes need them for an MMA. csrc/cutlass_extensions/quantized/unpack.cuh reads it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from grouped_gemm.runtime.layout import padded
 FORMATS = {each.name: each for each in (Integer(8), Integer(4), Mxfp4(), Nvfp4(), Fp8())}
 BY_CODE = {each.code: each for each in FORMATS.values()}
 DEPTH_UNIT = 64
+PARTS = ("values", "scale_bits", "zeros", "order")  # the tensors of a Packed
 _SLICE_VALUES = 2**22
 # A strip's values are [feature // 8, feature % 8, piece, word, pair, lane % 4, which of the pair].
 # Its words are [piece, feature % 8, lane % 4, word, feature // 8], and hold [which, pair].
@@ -104,9 +105,26 @@ class Packed(NamedTuple):
             out[place] = self.read(place)
         return out
 
+    def levels(self) -> Levels:
+        """What `write` was given. The columns lie in the weight's order."""
+        scales, factors = self.format.stored_scales(self.scale_bits)
+        zeros = None if self.zeros is None else by_row(self.zeros)
+        whole = self.stored((slice(None), slice(0, self.n + STRIP - 1))), scales, zeros, factors
+        return Levels._make(x if x is None else x[:, : self.n] for x in whole)
+
+    def with_levels(self, levels: Levels) -> "Packed":
+        """New matrices in this format, with any number of rows."""
+        shape, zeros = (*levels.values.shape[:2], self.k), self.zeros is not None
+        data = allocate(shape, self.format, self.group_size, zeros, False, self.values.device)
+        for place in data.slices() if not self.values.is_meta else ():
+            data.write(place, Levels._make(x if x is None else x[place] for x in levels))
+        return data._replace(order=self.order)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+        return Packed._make((*(x if x is None else function(x) for x in self[:4]), *self[4:]))
+
     def matrix(self, index: int) -> "Packed":
-        values, scale_bits, zeros, order = (x if x is None else x[index, None] for x in self[:4])
-        return Packed(values, scale_bits, zeros, order, *self[4:])  # type: ignore[arg-type]
+        return self.map(lambda x: x[index, None])
 
 
 def allocate(
