@@ -9,7 +9,7 @@ import torch
 from grouped_gemm import nn
 from support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.gpu] * ("blaslt." in code))
     for page in PAGES

@@ -138,4 +138,9 @@ def _outer_loop(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor, accumulate: bo
     used = sum(counts)
     groups = zip(a[:used].mT.split(counts, 1), b[:used].split(counts), out, strict=True)
     for left, right, result in groups:
-        multiply(left, right, None, result, accumulate)
+        if len(left) == 1 and left.is_cuda and left.element_size() == 2:
+            # A bias's gradient. cuBLAS would cut so thin a sum, and round each part to 16 bits.
+            total = (left.float() @ right.float()).to(result.dtype)
+            result.add_(total) if accumulate else result.copy_(total)
+        else:
+            multiply(left, right, None, result, accumulate)

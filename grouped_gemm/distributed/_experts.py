@@ -42,14 +42,14 @@ def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
         shard = distribute_tensor(whole.detach(), mesh, [Shard(0)])
         experts.register_parameter(name, torch.nn.Parameter(shard, whole.requires_grad))
     experts.__class__ = ShardedExperts
-    experts.mesh = mesh
+    vars(experts)["mesh"] = mesh
     return layer
 
 
 class ShardedExperts(nn.Experts):
     mesh: DeviceMesh
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:  # type: ignore[override]
         ranks, backend = self.mesh.size(), self.backend
         each = self.num_experts // ranks
         (x,) = check.autocast(x)

@@ -98,12 +98,17 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
 
     obstacles: Any  # a function that says why they cannot take them
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.obstacles = _obstacles_of(self)
+
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        names = [name for name in self.active_adapters if name in self.lora_A]
+        names = [name for name in self.active_adapters if name in self.lora_A._modules]
         if self.disable_adapters or self.merged or not names or "adapter_names" in options:
             return super().forward(x, *arguments, **options)
-        experts = self.get_base_layer()
-        if obstacles := self.obstacles(experts):
+        # An outer wrapper that gives adapters has asked already.
+        is_asked = "adapters" in options and self.parameter_name in _STACKS
+        if not is_asked and (obstacles := self.obstacles(self.get_base_layer())):
             weight = self.get_param()
             if is_packed(weight) or weight.element_size() == 1:
                 raise ValueError(
@@ -112,9 +117,9 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
                 )
             return super().forward(x, *arguments, **options)
         dtype = autocast_dtype(x) or x.dtype
-        pairs = [self._factors(name, x.device, dtype) for name in names]
-        a, b = zip(*pairs, strict=True)
-        factors = pairs[0] if len(pairs) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
+        factors, *more = [self._factors(name, x.device, dtype) for name in names]
+        for a, b in more:
+            factors = torch.cat([factors[0], a], 1), torch.cat([factors[1], b], 2)
         adapters = options.pop("adapters", {}) | {self.parameter_name: factors}
         return self.base_layer(x, *arguments, adapters=adapters, **options)
 
@@ -125,8 +130,8 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
         a, b = self.lora_A[name].weight, self.lora_B[name].weight
         if a.is_meta:  # offloaded
             a, b = (quant.real(x[name], "weight").to(device) for x in (self.lora_A, self.lora_B))
-        a = a.to(dtype).unflatten(0, (self.num_experts, -1))
-        b = b.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        a = a.to(dtype).reshape(self.num_experts, -1, a.shape[1])
+        b = b.reshape(b.shape[0], -1, self.num_experts).permute(2, 0, 1)
         return a * self.scaling[name], b.to(dtype, memory_format=torch.contiguous_format)
 
 
@@ -142,14 +147,17 @@ class LoraModel(lora.LoraModel):
 def adopt(module: Any) -> None:
     ours = {lora.Linear: Linear, lora.ParamWrapper: ParamWrapper, lora.LoraModel: LoraModel}
     if type(module) is lora.ParamWrapper:
-        base = module.get_base_layer()
-        if module.parameter_name not in _STACKS:
-            module.obstacles = _no_experts
-        elif hasattr(base, "has_gate"):
-            module.obstacles = _transformers().obstacles
-        else:
-            module.obstacles = _none if type(base).forward is Experts.forward else _no_experts
+        module.obstacles = _obstacles_of(module)
     module.__class__ = ours.get(type(module), type(module))
+
+
+def _obstacles_of(wrapper: Any) -> Any:
+    base = wrapper.get_base_layer()
+    if wrapper.parameter_name not in _STACKS:
+        return _no_experts
+    if hasattr(base, "has_gate"):
+        return _transformers().obstacles
+    return _none if type(base).forward is Experts.forward else _no_experts
 
 
 def _none(module: nn.Module) -> list[str]:

@@ -118,7 +118,7 @@ def copy(target: Any, source: Any) -> None:
 def refill(target: Packed, source: Packed) -> None:
     """With the same numbers as before, so what autograd has saved stays valid."""
     for own, given in zip(target[:3], source[:3], strict=True):
-        if own is not None:
+        if own is not None and given is not None:
             own.data.copy_(given[:, : own.shape[1]])
 
 

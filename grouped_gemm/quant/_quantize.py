@@ -10,6 +10,8 @@ from grouped_gemm.quant.formats import Packed, Source
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime.layout import padded
 
+_ENOUGH = 0.98  # of a change
+
 
 def quantize(
     weight: Tensor, format: str, group_size: int | None = None, *, symmetric: bool = True
@@ -31,9 +33,29 @@ def quantize(
 
 
 def quantize_like(weight: Tensor, like: QuantizedWeight) -> QuantizedWeight:
-    """In the other's format, with its order of columns, and transposed if that is."""
-    data = like.packed().map(torch.empty_like)._replace(order=like.order)
-    _round(weight.mT if like.transposed else weight, data)
+    """A changed copy of `like`, in its format again.
+
+    Rounding to the nearest level would undo a change of under half a step. So unless that keeps
+    nearly all of it, the scales stay, and each value moves by a level with the chance that is right
+    on average. The result is the same for the same inputs and kind of device.
+    """
+    old, upright = like.packed(), weight.mT if like.transposed else weight
+    data = old.map(torch.empty_like)._replace(order=like.order)
+    _round(upright, data)
+    matrices = upright.detach().reshape(len(old.values), old.n, old.k)
+
+    def change(place: tuple[slice, slice]) -> Tensor:
+        return matrices[place].float() - old.read(place).to(weight.dtype)
+
+    kept, whole = torch.zeros(2, device=weight.device)
+    for place in old.slices() if old.k else ():
+        wanted = change(place)
+        kept += (wanted * (data.read(place) - old.read(place))).sum()
+        whole += wanted.square().sum()
+    if kept <= _ENOUGH * whole:
+        data, generator = old.map(Tensor.clone), torch.Generator(weight.device).manual_seed(0)
+        for place in old.slices() if old.k else ():
+            data.nudge(place, change(place), generator)
     return like.like(data, marks=like.marks._replace(origin=None))
 
 

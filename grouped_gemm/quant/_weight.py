@@ -88,13 +88,16 @@ class QuantizedWeight(Tensor):
 
     def like(self, data: Packed, shape: Sequence[int] | None = None, **changes: Any) -> Any:
         """A weight of those parts, with all else as in this one."""
-        same = {"dtype": self.dtype, "transposed": self.transposed, "marks": self.marks}
+        same: Any = {"dtype": self.dtype, "transposed": self.transposed, "marks": self.marks}
         return wrap(data, self.shape if shape is None else shape, **same | changes)
 
     def data_ptr(self) -> int:
         """accelerate takes weights with one pointer for tied. No kernel can read from this one."""
         address = self.packed_values.data_ptr()
         return address and address | 1 << 62
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
 
     def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
         return self
@@ -104,7 +107,7 @@ class QuantizedWeight(Tensor):
             self.become(value)
         elif name in (*PARTS, *_INNER):
             name = name.removeprefix("packed_")
-            part = _stored.checked(value, name, self._data(), "the QuantizedWeight's ")
+            part: Any = _stored.checked(value, name, self._data(), "the QuantizedWeight's ")
             self.become(self.like(self._data()._replace(**{name: part})))
         elif name != "requires_grad":
             super().__setattr__(name, value)

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from grouped_gemm import Activation, autograd, mlp, moe, nn, quantize
+from grouped_gemm import Activation, autograd, mlp, moe, nn, quant, quantize
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import Layer
 from grouped_gemm.steps import derivative, parts
@@ -191,7 +191,7 @@ def test_keeps_only_the_pre_activation_and_the_routing(target, format):
     given, saved = [x.requires_grad_(), w.requires_grad_(), *parameters], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         routed(target, ids)(*given)
-    inputs = {id(t) for p in given for t in ([p] if torch.is_tensor(p) else p.buffers())}
+    inputs = {id(t) for p in given for t in quant.as_arguments(p)[0]}
     kept = sum(t.untyped_storage().nbytes() for t in saved if id(t) not in inputs)
     assert 1 <= kept / (512 * 4 * 512 * 2) <= 1.05
 

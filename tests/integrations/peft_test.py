@@ -150,14 +150,18 @@ def test_our_own_layer(format, monkeypatch):
     assert_close(model(x), merged(x))
 
 
-def test_an_unknown_part_never_drops_the_adapter():
-    model = integration.get_peft_model(models.make("mixtral"), config(modules=()))
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_an_unknown_part_never_drops_the_adapter(family):
+    def add_news():
+        next(filter(loading.is_experts, model.modules())).register_buffer("news", torch.ones(1))
+
+    model = integration.get_peft_model(models.make(family), config(modules=()))
     expected = step(model)
-    model.model.model.layers[0].mlp.experts.get_base_layer().register_buffer("news", torch.ones(1))
+    add_news()
     with pytest.warns(UserWarning, match="does not know news"):
         assert_close(step(model), expected)
-    model = peft.get_peft_model(nn.quantize_module(models.make("mixtral"), "int8"), config())
-    model.model.model.layers[0].mlp.experts.get_base_layer().register_buffer("news", torch.ones(1))
+    model = peft.get_peft_model(nn.quantize_module(models.make(family), "int8"), config())
+    add_news()
     with pytest.raises(ValueError, match="has a LoRA, but grouped_gemm cannot run it with news"):
         step(model)
 

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import accelerate
 import datasets
 import peft
 import tokenizers
@@ -31,7 +32,7 @@ def reward(completions, **_):
     return [float(sum(map(ord, x)) % 7) for x in completions]
 
 
-def train(kind, model, folder, adapted=False, **options):
+def train(kind, model, folder, adapted=False, resume=None, **options):
     """The trainer, after its steps. `adapted` gives it a model that has the adapter already."""
     rows = [
         {"prompt": text(i, 4), "chosen": text(i + 1, 6), "rejected": text(i + 2, 6)}
@@ -56,6 +57,8 @@ def train(kind, model, folder, adapted=False, **options):
         disable_tqdm=True,
         **options,
     )
+    if "fsdp" in options:  # which accelerate would not use on CPUs
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     lora = peft.LoraConfig(
         r=4, target_modules=["q_proj"], target_parameters=stacks, task_type="CAUSAL_LM"
@@ -69,7 +72,7 @@ def train(kind, model, folder, adapted=False, **options):
         peft_config=None if adapted else lora,
         **more,
     )
-    trainer.train()
+    trainer.train(resume_from_checkpoint=resume)
     return trainer
 
 
@@ -80,7 +83,6 @@ if __name__ == "__main__":
     options = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
     trainer = train("SFT", base, folder / "runs", **options, **sharding)
     weight = base.model.layers[0].mlp.experts.get_base_layer().down_proj
-    print(type(trainer.model_wrapped), type(weight), trainer.is_fsdp_enabled)
     own = weight.to_local() if way == "FSDP2" else weight
     assert (own.format, len(own)) == ("int4", 2 if way == "FSDP2" else 4)
     trainer.save_model(folder / way)

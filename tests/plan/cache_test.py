@@ -33,7 +33,7 @@ CHANGES = {
     "a scalar": lambda x: x.flatten()[0],
     "sparse": torch.Tensor.to_sparse,
     "trains": lambda x: x.detach().requires_grad_(x.is_floating_point()),
-    "a list": torch.Tensor.tolist,
+    "a list": lambda x: x.tolist(),
     "missing": lambda x: None,
 }
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from grouped_gemm import QuantizedWeight, gmm, nn, quantize
+from grouped_gemm import QuantizedWeight, gmm, nn, quant, quantize
 from support import BF16, ROOT, assert_same, each_device, torchrun
 
 KINDS = [("int4", 32, False), ("int8", None, True), ("mxfp4",), ("nvfp4",), ("fp8", 128)]
@@ -87,6 +87,21 @@ def test_a_cut_runs_on_the_kernels(device):
     assert_same(gmm(x, weight[1:3], sizes[1:3], trans_b=True), gmm(x, weight, sizes, trans_b=True))
     with pytest.raises(ValueError, match="is transposed; expected its `mT`"):
         gmm(x[:, :48], weight.mT, sizes, trans_b=True)
+
+
+@each_device
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind[0])
+@pytest.mark.parametrize("size", [0, 0.002, 0.02, 3])
+def test_rounding_again_keeps_a_change_of_any_size(device, kind, size):
+    weight = make((4, 250, 500), *kind, device=device).mT
+    old = weight.dequantize()
+    change = size * torch.randn_like(old)
+    moved = quant.quantize_like(old + change, weight).dequantize() - old
+    if size:
+        assert 0.85 < (moved * change).sum() / change.square().sum() < 1.15
+        assert (moved - change).square().mean() < 0.5 * size
+    else:
+        assert not moved.any()
 
 
 def test_export():

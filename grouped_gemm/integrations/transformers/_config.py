@@ -20,7 +20,7 @@ class Config(QuantizationConfigMixin):
         self.source = loading.get("source")  # another package's quantization_config
         self.quantize: Any = loading.get("quantize")  # quant.quantize's arguments
         self.key_mapping = loading.get("key_mapping")
-        self.offload_folder = loading.get("offload_folder")
+        self.offload_folder: Any = loading.get("offload_folder")
 
     @classmethod
     def from_dict(cls, config_dict: Any, **_: Any) -> "Config":
@@ -31,9 +31,9 @@ class Config(QuantizationConfigMixin):
 
 
 def precision_of(config: Any) -> str | None:
-    settings = getattr(config, NAME, None)
-    if settings is None:
+    if NAME not in config.__dict__:
         return None
+    settings = getattr(config, NAME)
     _check_version(f"config's {NAME}", settings.get("version") if type(settings) is dict else None)
     return settings.get("precision")
 

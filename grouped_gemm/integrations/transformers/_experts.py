@@ -127,35 +127,39 @@ def _is_normed(experts: Any) -> bool:
 @torch.compiler.assume_constant_result
 def _named_in_init(kind: type) -> tuple[str, ...]:
     names: list[str] = []
+    function: Any
     for function in (vars(each).get("__init__") for each in kind.__mro__):
         while hasattr(function, "__code__"):
             names += [x for x in function.__code__.co_names if x.startswith(("has_", "is_"))]
             function = getattr(function, "__wrapped__", None)
-    return tuple(names)
+    return tuple(dict.fromkeys(names))
 
 
 def unknown_parts(experts: Any) -> list[str]:
     """The module's flags, parameters, buffers and sub-modules that we would ignore."""
     names = [name for name in _NEWER_FLAGS if getattr(experts, name, None) != _NEWER_FLAGS[name]]
-    lists = _LISTS_ATTRIBUTES or not torch.compiler.is_compiling()
-    for name in experts.__dict__ if lists else _named_in_init(type(experts)):
-        is_flag = name.startswith(("has_", "is_")) and name not in (*_FLAGS, *names)
-        if is_flag and getattr(experts, name, None) is True:
-            names.append(name)
+    if _LISTS_ATTRIBUTES or not torch.compiler.is_compiling():
+        flags = [name for name, value in experts.__dict__.items() if value is True]
+    else:
+        flags = [x for x in _named_in_init(type(experts)) if getattr(experts, x, None) is True]
+    names += [x for x in flags if x not in (*_FLAGS, *names) and x.startswith(("has_", "is_"))]
     known = (*_PARTS, "post_expert_norm") if _is_normed(experts) else _PARTS
     for parts in (experts._modules, experts._parameters, experts._buffers):
         names += [name for name in parts if name not in known and parts[name] is not None]
     return names
 
 
-def _eager(experts: Any, unknown: list[str]) -> Callable[..., Tensor]:
-    """The forward that the module's class defines."""
+def warn_of(experts: Any, unknown: list[str]) -> None:
     if not torch.compiler.is_compiling():
         warnings.warn(
             f"grouped_gemm does not know {', '.join(unknown)} of {type(experts).__name__}, so "
             "that module runs transformers' eager experts.",
             stacklevel=1,  # one place, so that Python shows it once
         )
+
+
+def _eager(experts: Any) -> Callable[..., Tensor]:
+    """The forward that the module's class defines."""
     forwards: list[Any] = [kind.__dict__.get("forward") for kind in type(experts).__mro__]
     forward = next(forward for forward in forwards if hasattr(forward, "__wrapped__"))
     while hasattr(forward, "__wrapped__"):  # transformers wraps FP8Experts once for each layer
@@ -222,7 +226,8 @@ def run(
     if unknown and adapters:
         raise ValueError(f"the experts have a LoRA and {', '.join(unknown)}; expected only one")
     if unknown:
-        y = _eager(experts, unknown)(experts, x, ids, weights)
+        warn_of(experts, unknown)
+        y = _eager(experts)(experts, x, ids, weights)
     else:
         y = (_normed_moe if _is_normed(experts) else _moe)(experts, x, ids, weights, adapters)
     return cast(x.dtype, y)[0]

@@ -25,7 +25,7 @@ _E4M3 = torch.float8_e4m3fn
 
 
 def is_their_fp8(experts: Any) -> bool:
-    return hasattr(experts, "block_size")
+    return "block_size" in experts.__dict__
 
 
 def unknown_fp8_parts(experts: Any) -> list[str]:

@@ -8,6 +8,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_
 from transformers.models.llama4 import modeling_llama4 as theirs
 
 from grouped_gemm.integrations.transformers._config import NAME
+from grouped_gemm.integrations.transformers._experts import unknown_parts, warn_of
 
 
 class Llama4TextExperts(theirs.Llama4TextExperts):
@@ -29,6 +30,9 @@ class Llama4TextMoe(theirs.Llama4TextMoe):
         while hasattr(experts, "base_layer"):  # peft's wrappers
             experts = experts.base_layer
         if type(experts) is not Llama4TextExperts or experts.config._experts_implementation != NAME:
+            return super().forward(hidden_states)
+        if unknown := unknown_parts(experts):
+            warn_of(experts, unknown)
             return super().forward(hidden_states)
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)

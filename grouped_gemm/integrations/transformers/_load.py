@@ -81,7 +81,7 @@ def from_pretrained(
     if source and quantize is not None:
         raise ValueError(f"quantize is {quantize!r}; expected None, since {name} is quantised")
     is_ours = isinstance(source, dict) and source.get("quant_method") == NAME
-    loading = {"key_mapping": options.get("key_mapping"), "offload_folder": None}
+    loading: Any = {"key_mapping": options.get("key_mapping"), "offload_folder": None}
     if options.get("offload_folder") is not None:
         loading["offload_folder"] = str(options["offload_folder"])
     if quantize is not None:

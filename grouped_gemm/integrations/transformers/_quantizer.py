@@ -59,7 +59,7 @@ class Quantizer(HfQuantizer):
         return self._loading is not None and param_name in self._loading.to_quantize
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        size = self._loading and self._loading.bytes_of(param_name)
+        size = self._loading.bytes_of(param_name) if self._loading else None
         if size is None and isinstance(param, QuantizedWeight):
             size = param.nbytes
         return param.element_size() if size is None else size / max(param.numel(), 1)
@@ -80,7 +80,7 @@ class Quantizer(HfQuantizer):
             plain = quant.real(owner, key).dequantize(dtype).contiguous()
             quant.replace(owner, key, nn.Parameter(plain, trains))
             if type(owner) is QuantizedLinear:
-                owner.__class__ = nn.Linear
+                owner.__class__ = nn.Linear  # type: ignore[assignment]
         for each in _holders(model):
             if not _save.quantized_weights(each):
                 vars(each.config).pop(_save.GUARD, None)

@@ -13,7 +13,7 @@ from grouped_gemm.integrations.transformers._experts import is_experts, weight_n
 _JOINS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"], ["Concatenate"])
 # As llm-compressor, AutoRound and ModelOpt store any family's experts.
 _OF_AN_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.(weight|bias)")
-_LEAVES = {
+_LEAVES: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)],
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],

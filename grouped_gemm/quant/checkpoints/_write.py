@@ -45,7 +45,8 @@ def compressed_tensors(
     weight: QuantizedWeight, names: Sequence[Sequence[str]], parts: Sequence[slice], scheme: Any
 ) -> dict[str, Tensor]:
     """On the CPU, with a name for each part of each matrix."""
-    data, tensors = weight.packed(), {}
+    data = weight.packed()
+    tensors: dict[str, Tensor] = {}
     scales = data.format.stored_scales(data.scale_bits)[0]
     narrow = scales.is_floating_point() and scales.element_size() == 4
     narrow = narrow and bool((scales.to(weight.dtype) == scales).all())

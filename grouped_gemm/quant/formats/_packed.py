@@ -87,17 +87,36 @@ class Packed(NamedTuple):
     def read(self, place: tuple[slice, slice]) -> Tensor:
         """The weights [e, n, K] in fp32."""
         strips, values = _strips(place), self.format.decode(self.stored(place))
-
-        def by_value(x: Tensor) -> Tensor:
-            return x.repeat_interleave(self.group_size, -1)[..., : self.k] if self.group_size else x
-
         if self.zeros is not None:
-            values -= by_value(by_row(self.zeros[strips]))
-        values *= by_value(self.format.unpack_scales(self.scale_bits[strips]))
+            values -= self._by_value(by_row(self.zeros[strips]))
+        values *= self._by_value(self.format.unpack_scales(self.scale_bits[strips]))
         if self.order is not None:
             order = self.order[place[0]].unsqueeze(1).expand_as(values)
             values = torch.empty_like(values).scatter_(2, order, values)
         return values[:, : self.n - place[1].start]
+
+    def nudge(self, place: tuple[slice, slice], change: Tensor, generator: torch.Generator) -> None:
+        """Adds [e, n, K] under the same scales, rounding at random to a level on either side."""
+        strips, half = _strips(place), 2 ** (self.format.bits - 1)
+        codes = torch.arange(-half, half, device=change.device).to(torch.int8)
+        levels = self.format.decode(codes)
+        usable = levels.isfinite() & ((levels != 0) | (codes == 0))
+        levels, order = levels[usable].sort()
+        if self.order is not None:
+            change = change.gather(2, self.order[place[0]].unsqueeze(1).expand_as(change))
+        scales = self._by_value(self.format.unpack_scales(self.scale_bits[strips]))
+        steps = padded(change.contiguous(), 0, -change.shape[1] % STRIP) / scales
+        exact = self.format.decode(self.stored(place)) + steps.nan_to_num_(0, 0, 0)
+        above = torch.searchsorted(levels, exact.contiguous(), right=True).clamp_(
+            1, len(levels) - 1
+        )
+        low, chance = levels[above - 1], torch.empty_like(exact).uniform_(generator=generator)
+        stays_low = chance * (levels[above] - low) >= exact - low
+        values = padded(codes[usable][order][above - stays_low.long()], -self.k % DEPTH_UNIT)
+        self.values[strips] = _pack(values, self.format).view(self.values[strips].shape)
+
+    def _by_value(self, x: Tensor) -> Tensor:
+        return x.repeat_interleave(self.group_size, -1)[..., : self.k] if self.group_size else x
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         out = self.values.new_empty(len(self.values), self.n, self.k, dtype=dtype)
@@ -114,7 +133,7 @@ class Packed(NamedTuple):
 
     def with_levels(self, levels: Levels) -> "Packed":
         """New matrices in this format, with any number of rows."""
-        shape, zeros = (*levels.values.shape[:2], self.k), self.zeros is not None
+        shape, zeros = (len(levels.values), levels.values.shape[1], self.k), self.zeros is not None
         data = allocate(shape, self.format, self.group_size, zeros, False, self.values.device)
         for place in data.slices() if not self.values.is_meta else ():
             data.write(place, Levels._make(x if x is None else x[place] for x in levels))
