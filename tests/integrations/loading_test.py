@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from grouped_gemm import QuantizedWeight, nn
+from grouped_gemm import nn
 from support import BF16, assert_same, each_device
 
 transformers = pytest.importorskip("transformers", minversion="5.17")

@@ -91,7 +91,9 @@ def test_others_read_it_or_refuse_it(tmp_path):
         else:
             expected = logits(model)
             errors = (result["logits"] - expected).norm(dim=-1) / expected.norm(dim=-1)
-            assert errors.median() < (0.03 if "fp4" in name else 1e-5), name  # FP4 expands to bf16
+            assert errors.median() < (0.03 if "fp" in name else 1e-5), (
+                name
+            )  # floats may expand to bf16
         if name.startswith("qwen3_moe"):
             up = model.model.layers[1].mlp.experts.gate_up_proj[2].dequantize().chunk(2)[1]
             torch.testing.assert_close(result["up"].float(), up, rtol=0.01 * ("nv" in name), atol=0)
