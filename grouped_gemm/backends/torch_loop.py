@@ -61,14 +61,24 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate:
         a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
     if may_lose_tail(a, depth := a.shape[1]):
         whole = depth - depth % _BLOCK
-        multiply(a[:, whole:], b[whole:], bias, out, accumulate)  # first, as it rounds to less
-        out.addmm_(a[:, :whole], b[:whole])
+        rest = _unrounded(a[:, whole:], b[whole:])
+        for addend in (bias, out if accumulate else None):
+            rest = rest if addend is None else rest.add_(addend)
+        torch.add(_unrounded(a[:, :whole], b[:whole]), rest, out=out)
     elif bias is not None:
         torch.addmm(out + bias if accumulate else bias, a, b, out=out)
     elif accumulate:
         out.addmm_(a, b)
     else:
         torch.mm(a, b, out=out)
+
+
+def _unrounded(a: Tensor, b: Tensor) -> Tensor:
+    """Of 16-bit matrices on a GPU, in fp32."""
+    out = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+    if torch.__version__ < "2.8":
+        return torch.mm(a.float(), b.float(), out=out)
+    return torch.mm(a, b, out_dtype=torch.float32, out=out)
 
 
 def _suits_torchs_loop(builder: Builder, product: Product) -> bool:
@@ -140,7 +150,7 @@ def _outer_loop(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor, accumulate: bo
     for left, right, result in groups:
         if len(left) == 1 and left.is_cuda and left.element_size() == 2:
             # A bias's gradient. cuBLAS would cut so thin a sum, and round each part to 16 bits.
-            total = (left.float() @ right.float()).to(result.dtype)
+            total = _unrounded(left, right).to(result.dtype)
             result.add_(total) if accumulate else result.copy_(total)
         else:
             multiply(left, right, None, result, accumulate)

@@ -93,3 +93,15 @@ def test_every_algorithm_on_offer(depth):
         a, b = last_only(depth, k).T, ones(depth, n)
         for name in [None, *blaslt.algorithms(a, b)]:
             assert blaslt.matmul(a, b, algorithm=name).equal(ones(k, n)), name
+
+
+@pytest.mark.parametrize("depth", [449, 8193])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_sum_that_is_cut_in_two_is_rounded_once(depth, dtype):
+    """Small integers, whose sums fp32 holds exactly."""
+    shapes = (40, depth), (192, depth), (192,)
+    x, weight, bias = (torch.randint(-9, 10, shape, device="cuda").to(dtype) for shape in shapes)
+    exact = x.double() @ weight.double().T
+    assert_same(linear(x, weight, bias), (exact + bias).to(dtype))
+    sizes, options = torch.tensor([depth]), {"trans_a": True, "backend": "torch"}
+    assert_same(gmm(x.T, weight.T, sizes, **options)[0], exact.to(dtype))
