@@ -9,7 +9,7 @@ from pathlib import Path
 
 import peft
 import torch
-from datasets import Dataset
+from datasets import Dataset  # type: ignore[import-untyped]
 from trl import SFTConfig, SFTTrainer
 
 from grouped_gemm.integrations.transformers import from_pretrained
