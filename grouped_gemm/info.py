@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 import grouped_gemm
-from grouped_gemm.backends import BACKENDS, torch_loop
-from grouped_gemm.plan import default_backends
+from grouped_gemm.backends import BACKENDS, default_kernels
 from grouped_gemm.runtime import Build, Machine, machine
+from grouped_gemm.runtime.checks import FLOATS
+from grouped_gemm.steps import Weights
 
 _OLDER_PACKAGES = ("grouped-gemm", "nv-grouped-gemm")
 _VARIABLES = ("GROUPED_GEMM_BACKEND", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING")
@@ -64,8 +65,8 @@ def _device(found: Machine) -> Iterator[str]:
     if fault := found.install_fault():
         yield f"  WARNING: {fault}"
         return
-    for dtype in torch_loop.DTYPES:
-        names = [name for name, reason in default_backends(found, dtype).items() if not reason]
+    for dtype in FLOATS:
+        names = [kernel.backend for kernel in default_kernels(found, dtype, Weights.PLAIN)]
         yield f"  order for {dtype}: {', '.join(names)}"
 
 

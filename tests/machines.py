@@ -15,7 +15,7 @@ GPU = torch.device("cuda", 0)
 def gpu(sm, built="7.5 8.0+PTX 9.0", driver=13, toolkit=(13, 0), platform="cuda", **changes):
     launchers = frozenset(["sort", *["hopper.product"] * ("9.0" in built)])
     build = Build(platform, toolkit, (driver, 0), tuple(built.split()), launchers)
-    return Machine(GPU, "cuda", build, sm, "", (2, 11), (13, 0))._replace(**changes)
+    return Machine(GPU, "cuda", build, sm, "", (2, 11), (13, 0), 132)._replace(**changes)
 
 
 def amd(built="gfx942", platform="rocm"):

@@ -13,7 +13,7 @@ import torch
 
 from grouped_gemm import plan
 from grouped_gemm.autograd._op import encode
-from grouped_gemm.plan import _rules
+from grouped_gemm.backends import rules
 
 ROOT = Path(__file__).resolve().parent.parent
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -198,8 +198,13 @@ def capture(function):
 
 
 def set_rule(monkeypatch, name, value):
-    """Overrides one of the chooser's rules."""
-    monkeypatch.setattr(_rules, name, value)
+    """Overrides a threshold, or a rule within the very function that the kernels' records hold."""
+    if callable(value):
+        rule = getattr(rules, name)
+        monkeypatch.setattr(rule, "__code__", (lambda *given, new: new(*given)).__code__)
+        monkeypatch.setattr(rule, "__kwdefaults__", {"new": value})
+    else:
+        monkeypatch.setattr(rules, name, value)
     plan.clear()
 
 

@@ -36,6 +36,7 @@ Program make_program(const std::vector<std::pair<std::string, Arguments>>& named
   std::vector<Launch> launches;
   for (const auto& [name, arguments] : named) {
     if (!launchers().count(name)) throw std::logic_error("the kernels do not have " + name);
+    launchers().at(name).check(name, arguments);
     launches.push_back({launchers().at(name), arguments});
   }
   return {launches, temporaries};

@@ -99,12 +99,19 @@ void differentiate_route(const Step& step) {
 
 grouped_gemm::Launchers grouped_gemm::routing_launchers() {
   using namespace routing;
-  return {{"sort", {sort_slots, sort_bytes}},
-          {"gather", {move<gather>}},
-          {"combine", {move<combine>}},
-          {"dots", {move<dots>}},
-          {"activate", {activate_rows}},
-          {"differentiate", {differentiate_rows, partial_bytes}},
-          {"route", {route_tokens, route_bytes}},
-          {"route_gradient", {differentiate_route}}};
+  const std::string moves = "tokens sorted rows ";
+  const std::string router =
+      "logits ids #score [#renormalize] #scale #top_k #num_groups #top_groups #group_top_k ";
+  return {{"sort", {sort_slots, "ids slots rows sizes [weights row_weights]", sort_bytes}},
+          {"gather", {move<gather>, moves + "[weights]"}},
+          {"combine", {move<combine>, moves + "[weights] [#by_row]"}},
+          {"dots", {move<dots>, moves + "weights"}},
+          {"activate", {activate_rows, takes::kActivation + "pre [row_weights] out"}},
+          {"differentiate", {differentiate_rows, takes::kDerivative + "grad out", partial_bytes}},
+          {"route",
+           {route_tokens,
+            router + "weights scores [bias] [padding] [given] [shares squares counts tokens]",
+            route_bytes}},
+          {"route_gradient",
+           {differentiate_route, router + "[weights] [scores] [shares] [squares] out"}}};
 }

@@ -18,7 +18,7 @@ from grouped_gemm.steps import Quantized, Routing
 
 
 class Composed:
-    """It has those of the Chooser's methods that the forward pass calls."""
+    """It has those of plan.Steps's methods that the forward pass calls."""
 
     weighs_early = False  # which would take passes of its own
 

@@ -22,6 +22,10 @@ def exchanges(product: Product) -> bool:
     return product.trans_a and product.out.is_transposed
 
 
+def gathers_b(product: Product) -> bool:
+    return product.gather is not None and exchanges(product)
+
+
 def with_inputs(builder: Builder, product: Product, distinct_lines: bool = False) -> Product:
     """With a and b aligned. A stack b may stay transposed."""
     a, b, out = product.a, product.b, product.out

@@ -4,13 +4,12 @@ import torch
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import quantized, torch_loop
+from grouped_gemm.backends import torch_loop
+from grouped_gemm.backends._kernel import Kernel, Request
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.checks import FNUZ, FP8
-from grouped_gemm.steps import Activate, Builder, Product, Quantized
+from grouped_gemm.steps import Activate, Builder, Fusion, Product
 
-READS_SIZES_ON_HOST = True
-DTYPES = torch_loop.DTYPES
 _ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}
 
 
@@ -30,16 +29,10 @@ def against_fp8(machine: Machine, *dtypes: torch.dtype) -> str | None:
     return None
 
 
-def refusal(product: Product, machine: Machine) -> str | None:
-    step, dtype = product.epilogue, product.a.dtype
-    if isinstance(product.b, Quantized):
-        return quantized.UNSUPPORTED
-    if not machine.is_nvidia and dtype == torch.float64:
+def _limits(request: Request, product: Product) -> str | None:
+    step = product.epilogue
+    if not request.machine.is_nvidia and product.a.dtype == torch.float64:
         return "hipBLASLt has no float64"
-    if machine.is_nvidia and dtype == torch.bfloat16 and machine.sm < 80:
-        return f"it takes bfloat16 from sm_80 on, and this GPU is sm_{machine.sm}"
-    if product.gather is not None:
-        return "the library has no gathering load"
     if step is None:
         return None
     if not isinstance(step, Activate) or step.pre is not None or step.row_weights is not None:
@@ -51,9 +44,9 @@ def refusal(product: Product, machine: Machine) -> str | None:
     return None
 
 
-def lower(builder: Builder, product: Product) -> None:
+def _lower(builder: Builder, product: Product) -> None:
     if product.depth == 0:  # nothing to multiply, and the libraries take no empty matrix
-        return torch_loop.lower(builder, product)
+        return torch_loop.PLAIN.lower(builder, product)
     name, bias = epilogue(product), product.bias
     if bias is not None:
         bias = alignment.aligned(builder, bias, dtype=product.out.dtype)
@@ -67,3 +60,21 @@ def epilogue(product: Product) -> str:
     """The library's name for the bias and the activation."""
     names = [_ACTIVATIONS[product.epilogue.activation.name]] if product.epilogue else []
     return "_".join(names + ["BIAS"] * (product.bias is not None)) or "DEFAULT"
+
+
+def _against_machine(machine: Machine) -> str | None:
+    return None if machine.is_nvidia else "it has never run on an AMD GPU, so it is opt-in"
+
+
+PLAIN = Kernel(
+    name="blaslt",
+    backend="blaslt",
+    unavailability=unavailability,
+    dtypes={**torch_loop.PLAIN.dtypes, torch.bfloat16: 80},
+    lower=_lower,
+    fusions=Fusion.ACTIVATE,
+    reads_sizes_on_host=True,
+    limits=_limits,
+    against_machine=_against_machine,
+)
+KERNELS = (PLAIN,)

@@ -4,41 +4,25 @@ import torch
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import quantized
-from grouped_gemm.runtime import Machine
-from grouped_gemm.steps import Builder, Product, Quantized
-
-READS_SIZES_ON_HOST = False
-DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+from grouped_gemm.backends import quantized, rules
+from grouped_gemm.backends._kernel import Kernel, Request
+from grouped_gemm.steps import Builder, Fusion, Product, Rows, Weights
 
 
-def unavailability(machine: Machine) -> str | None:
-    return machine.nvidia_fault(75)
-
-
-def refusal(product: Product, machine: Machine) -> str | None:
+def _limits(request: Request, product: Product) -> str | None:
     dtype = product.a.dtype
-    is_basic = machine.sm < 80 or dtype == torch.float32
-    if machine.sm < 80 and dtype == torch.bfloat16:
-        return f"it takes bfloat16 from sm_80 on, and this GPU is sm_{machine.sm}"
-    if isinstance(product.b, Quantized) and is_basic:
-        return "it takes a QuantizedWeight with 16-bit inputs, from sm_80 on"
-    if isinstance(product.b, Quantized):
-        return quantized.refusal(product)
-    if product.gather is not None and is_basic:
+    if product.gather is None:
+        return None
+    if request.machine.sm < 80 or dtype == torch.float32:
         return "it gathers 16-bit tokens, from sm_80 on"
-    if product.epilogue is not None:
-        return "CUTLASS's kernel has none"
-    if product.gather is not None and (product.a.padding or product.out.dtype != dtype):
+    if product.a.padding or product.out.dtype != dtype:
         return "a gathering load moves whole vectors of 8, for a result of their type"
     return None
 
 
-def lower(builder: Builder, product: Product) -> None:
-    if isinstance(product.b, Quantized):
-        return _lower_quantized(builder, product)
+def _lower(builder: Builder, product: Product) -> None:
     with alignment.with_whole_vectors(builder, product) as whole:
-        of_b, bias = alignment.exchanges(whole), whole.bias
+        of_b, bias = alignment.gathers_b(whole), whole.bias
         whole = alignment.with_inputs(builder, whole)
         # The epilogue adds one matrix, of the output's type: the bias, or else the old output.
         if bias is not None:
@@ -68,3 +52,30 @@ def _lower_quantized(builder: Builder, product: Product) -> None:
     )
     if target is not out:
         builder.copy(target, out, product.accumulate)
+
+
+PLAIN = Kernel(
+    name="cutlass",
+    backend="cutlass",
+    unavailability=lambda machine: machine.nvidia_fault(75),
+    dtypes={torch.bfloat16: 80, torch.float16: 75, torch.float32: 75},
+    lower=_lower,
+    fusions=Fusion.GATHER,
+    limits=_limits,
+    against_product=rules.against_fp32_cutlass,
+    against_gathering=rules.against_gathering,
+)
+KERNELS = (
+    PLAIN,
+    Kernel(
+        name="cutlass",
+        backend="cutlass",
+        unavailability=PLAIN.unavailability,
+        dtypes={torch.bfloat16: 80, torch.float16: 80},
+        lower=_lower_quantized,
+        weights=Weights.QUANTIZED,
+        rows=Rows.DENSE | Rows.PACKED,
+        fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.ENDING,
+        limits=quantized.limits,
+    ),
+)

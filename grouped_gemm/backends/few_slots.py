@@ -4,12 +4,20 @@ from typing import Any
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import rules
+from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
 from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Quantized, Value, parts
 
 
-def refusal(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> str | None:
-    x, up, down = layer[:3]
+def refusal(request: Request, layer: Any, activation: Activation, fp8: bool) -> str | None:
+    (x, up, down), builder = layer[:3], request.builder
+    if request.forced:
+        return f"the back end is {request.forced}"
+    if reason := rules.against_16_bit_kernels(request.machine, x.dtype):
+        return reason
+    if layer.up_a or layer.down_a:
+        return "they take no adapter"
     if fp8 and not (isinstance(up, Quantized) and isinstance(down, Quantized)):
         return "they cast no weights to FP8"
     if any(map(builder.is_empty, (layer.ids, up, down))):
@@ -22,7 +30,7 @@ def refusal(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> 
     for weight in (up, down):
         if weight.packing.has_order if isinstance(weight, Quantized) else not weight.is_aligned():
             return "a weight's columns do not lie in order, on 16 bytes"
-    return None
+    return rules.against_few_slots(builder, up, layer.ids.shape[1])
 
 
 def lower(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> Value:

@@ -9,16 +9,14 @@ from torch import Tensor
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import quantized
+from grouped_gemm.backends._kernel import Kernel, Request
 from grouped_gemm.runtime import Machine
-from grouped_gemm.steps import Builder, Product, Quantized
+from grouped_gemm.steps import Builder, Product
 
-READS_SIZES_ON_HOST = False
-DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16,)
 _MAX_EXPERTS = 1023
 
 
-def unavailability(machine: Machine) -> str | None:
+def _unavailability(machine: Machine) -> str | None:
     if fault := machine.nvidia_fault(90, 103):
         return fault
     cuda, release = (".".join(map(str, x)) for x in (machine.torch_cuda, machine.torch_version))
@@ -29,19 +27,17 @@ def unavailability(machine: Machine) -> str | None:
     )
 
 
-def refusal(product: Product, machine: Machine) -> str | None:
-    if isinstance(product.b, Quantized):
-        return quantized.UNSUPPORTED
+def _limits(request: Request, product: Product) -> str | None:
     if product.bias is not None:
         return "torch's op has no bias"
     if product.out.dtype != torch.bfloat16:
         return f"torch's op has no {product.out.dtype} output"
     if product.experts > _MAX_EXPERTS:
         return f"torch's op takes at most {_MAX_EXPERTS} experts, not {product.experts}"
-    return "it fuses nothing" if product.gather or product.epilogue else None
+    return None
 
 
-def lower(builder: Builder, product: Product) -> None:
+def _lower(builder: Builder, product: Product) -> None:
     if builder.is_empty(product.a) or builder.is_empty(product.b):
         if not product.accumulate:
             builder.run(Tensor.zero_, product.out)
@@ -67,3 +63,16 @@ def _with_checkable_strides(x: Tensor) -> Tensor:
     if x.shape[0] > 1:
         return x
     return x.as_strided(x.shape, (x.numel(), *x.stride()[1:]))
+
+
+KERNELS = (
+    Kernel(
+        name="grouped_mm",
+        backend="grouped_mm",
+        unavailability=_unavailability,
+        dtypes={torch.bfloat16: 90},
+        lower=_lower,
+        limits=_limits,
+        against_machine=lambda x: "it is the default only from sm_100 on" if x.sm < 100 else None,
+    ),
+)

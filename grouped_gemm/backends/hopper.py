@@ -1,57 +1,72 @@
 """The `hopper` back end: our persistent wgmma kernel for sm_90."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import fp8, quantized
+from grouped_gemm.backends import fp8, quantized, rules
+from grouped_gemm.backends._kernel import Kernel, Request
 from grouped_gemm.runtime import Machine, layout
-from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
+from grouped_gemm.steps import (
+    Builder,
+    Differentiate,
+    Fusion,
+    Product,
+    Quantized,
+    Rows,
+    Value,
+    Weights,
+)
 
-READS_SIZES_ON_HOST = False
-DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
-TILE_FEATURES = 256  # of a cluster
-GATHERED_BYTES = 2**36  # that a gathering load can address
+_GATHERED_BYTES = 2**36  # that a gathering load can address
 
 
-def unavailability(machine: Machine) -> str | None:
+def against(request: Request, dtype: torch.dtype) -> str | None:
+    """Against any of its kernels."""
+    return request.against("hopper") or PLAIN.unfitness(request.machine, dtype)
+
+
+def _unavailability(machine: Machine) -> str | None:
     if fault := machine.nvidia_fault(90, 90):
         return fault
     return None if machine.has("hopper.product") else machine.not_built_for_it()
 
 
-def refusal(product: Product, machine: Machine) -> str | None:
+def _limits(request: Request, product: Product) -> str | None:
     step, dtype = product.epilogue, product.a.dtype
     if product.gather is not None:
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
         if (product.a.padding and not product.fp8) or product.depth == 0:
             return "a gathering load moves whole vectors of 8"
-    if isinstance(product.b, Quantized) and (reason := quantized.refusal(product)):
+    if isinstance(product.b, Quantized) and (reason := quantized.limits(request, product)):
         return reason
     if step is None and product.ending is None:
         return None
     if product.out.dtype != dtype:
         return "its epilogues give the inputs' type"
-    if layout.padding(
-        product.width if isinstance(step, Differentiate) else product.out.shape[1], dtype
-    ):
+    width = product.width if isinstance(step, Differentiate) else product.out.shape[1]
+    if layout.padding(width, dtype):
         return "its epilogues need a width that is a multiple of 8"
-    if (
-        isinstance(step, Differentiate)
-        and step.grad_bias is not None
-        and not _sums_columns(product)
-    ):
+    if product.step_name == "column sums" and not _sums_columns(product):
         return "only a dense 16-bit product with no gate sums its columns"
     return None
 
 
-def lower(builder: Builder, product: Product) -> None:
-    # A launcher would ignore what it cannot do. Rows that are cast already were asked about before.
-    assert product.row_scales or not refusal(product, builder.machine)
-    more: dict[str, Any] = {"of_b": alignment.exchanges(product)}
+def _against_gathering(builder: Builder, product: Product) -> str | None:
+    tokens = product.a
+    apart = max((*tokens.strides[:1], product.depth + 8)) * tokens.dtype.itemsize
+    if builder.rows_pass(lambda rows: rows * apart >= _GATHERED_BYTES):
+        return "the tokens may span 64 GiB"
+    return rules.against_gathering(builder, product)
+
+
+def _lower(builder: Builder, product: Product) -> None:
+    more: dict[str, Any] = {"of_b": alignment.gathers_b(product)}
     if product.fp8:
         name, usable = f"fp8_{_kernel(product)}", not product.accumulate
         product = product if product.row_scales else fp8.cast_rows(builder, product)
@@ -66,22 +81,24 @@ def lower(builder: Builder, product: Product) -> None:
         builder.launch(f"hopper.{name}", **arguments.of_product(ready), **more)
 
 
-def lower_in_splits(builder: Builder, product: Product, splits: int) -> None:
-    """A dense product by a quantised weight, with its depth cut into that many parts."""
-    width = product.width + -product.width % TILE_FEATURES
+def _lower_in_splits(builder: Builder, product: Product) -> None:
+    splits = rules.depth_splits(builder, product)
+    width = product.width + -product.width % rules.TILE_FEATURES
     parts = builder.empty((product.out.shape[0], splits * width), torch.float32)
     bare = quantized.with_input(builder, product)._replace(out=parts, bias=None)
     builder.launch("hopper.quantized", **arguments.of_product(bare), splits=splits)
     builder.launch("hopper.add_splits", a=parts, splits=splits, bias=product.bias, out=product.out)
 
 
-def can_split(product: Product) -> bool:
-    out = product.out
+def _against_splits(request: Request, product: Product) -> str | None:
+    out, builder = product.out, request.builder
     is_whole = out.is_contiguous and out.starts_aligned and not out.padding
-    is_bare = product.sizes is None and not (product.accumulate or product.fp8)
-    return (
-        isinstance(product.b, Quantized) and is_bare and is_whole and out.dtype == product.a.dtype
-    )
+    if product.accumulate or not (is_whole and out.dtype == product.a.dtype):
+        return "it writes whole, aligned rows of the inputs' type"
+    if not product.b.transposed or builder.is_void(product):
+        return "it is for a forward product"
+    gains = rules.depth_splits(builder, product) > 1
+    return request.against("hopper") or (None if gains else "splitting the depth gains nothing")
 
 
 def column_sums(builder: Builder, matrix: Value, out: Value) -> None:
@@ -100,3 +117,33 @@ def _sums_columns(product: Product) -> bool:
     assert isinstance(step, Differentiate)
     bare = step.row_weights is None and step.scaled is None and not product.fp8
     return product.sizes is None and bare and not step.activation.gated
+
+
+PLAIN = Kernel(
+    name="hopper",
+    backend="hopper",
+    unavailability=_unavailability,
+    dtypes={torch.bfloat16: 90, torch.float16: 90},
+    lower=_lower,
+    fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.DIFFERENTIATE,
+    limits=_limits,
+    against_gathering=_against_gathering,
+)
+_QUANTIZED = replace(PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | Rows.PACKED)
+KERNELS = (
+    PLAIN,
+    replace(
+        _QUANTIZED,
+        name="hopper in splits",
+        rows=Rows.DENSE,
+        fusions=Fusion.NONE,
+        limits=_against_splits,
+        lower=_lower_in_splits,
+    ),
+    replace(
+        _QUANTIZED,
+        fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.ENDING,
+        against_product=rules.against_quantized_hopper,
+    ),
+    replace(_QUANTIZED, weights=Weights.FP8, gather_in_pass=partial(fp8.cast_rows, gathers=True)),
+)

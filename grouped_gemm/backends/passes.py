@@ -4,23 +4,27 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import torch_steps
-from grouped_gemm.runtime import Machine
+from grouped_gemm.backends import hopper, torch_steps
+from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.checks import FP8, weight_dtype
-from grouped_gemm.steps import ROWS, TOKENS, Activate, Builder, Differentiate, Routing, Value
+from grouped_gemm.steps import ROWS, TOKENS, Activate, Differentiate, Routing, Value
 
 
-def unavailability(machine: Machine) -> str | None:
-    """Of the kernels."""
+def _against_kernels(request: Request) -> str | None:
+    machine = request.machine
     is_amd = machine.is_gpu and not machine.is_nvidia
+    if request.forced == "torch":
+        return "the back end is torch"
+    if is_amd and request.forced != "blaslt":
+        return "they have never run on an AMD GPU, so they come only with blaslt"
     fault = machine.amd_fault() if is_amd else machine.nvidia_fault(75)
     return fault or (None if machine.has("sort") else "the build had no HIP compiler")
 
 
 class Passes:
-    def __init__(self, builder: Builder, machine: Machine, refusal: str | None) -> None:
-        """`refusal` says why the kernels are not to be used."""
-        self.builder, self.machine, self.refusal = builder, machine, refusal
+    def __init__(self, request: Request) -> None:
+        self.request, self.builder, self.machine = request, request.builder, request.machine
+        self.refusal = _against_kernels(request)
 
     def by_kernel(self, dtype: torch.dtype, activates: bool = False) -> bool:
         reason = self.refusal
@@ -95,6 +99,14 @@ class Passes:
             self.builder.launch("differentiate", **arguments.of_epilogue(step), grad=grad, out=out)
         else:
             self.builder.run(torch_steps.differentiate, grad, out, *step[:-1])
+
+    def column_sums(self, x: Value, weights: Value | None, out: Value) -> None:
+        """Of all rows."""
+        builder = self.builder
+        if weights or x.padding or hopper.against(self.request, x.dtype) or builder.is_empty(x):
+            builder.run(torch_steps.column_sums, x, weights, out)
+        else:
+            hopper.column_sums(builder, x, out)
 
     def _move(
         self,

@@ -5,14 +5,13 @@ from torch import Tensor
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends._kernel import Request
 from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Activate, Builder, Product, Quantized, Value
 
-UNSUPPORTED = "it takes no QuantizedWeight, as hopper, cutlass and torch do"
 
-
-def refusal(product: Product) -> str | None:
+def limits(request: Request, product: Product) -> str | None:
     if product.gather is not None and product.b.packing.has_order:
         return "the weight's columns are out of order"
     if product.epilogue is None:

@@ -27,7 +27,7 @@ def route(
         return routed
     inputs = _contiguous(passes, logits=logits, padding=padding, given=given)
     inputs["bias"] = bias and builder.contiguous(bias, dtype)
-    builder.launch("route", **inputs, **routed._asdict(), **rule._asdict(), scale=scale)
+    builder.launch("route", **inputs, **routed._asdict(), **_of_rule(rule), scale=scale)
     return routed
 
 
@@ -40,8 +40,13 @@ def gradient(
         return builder.produce(out, torch_router.gradient, logits, ids, rule, scale, *grads)
     named = dict(zip(("weights", "scores", "shares", "squares"), grads, strict=True))
     inputs = _contiguous(passes, logits=logits, ids=ids, **named)
-    builder.launch("route_gradient", **inputs, **rule._asdict(), scale=scale, out=out)
+    builder.launch("route_gradient", **inputs, **_of_rule(rule), scale=scale, out=out)
     return out
+
+
+def _of_rule(rule: Rule) -> dict[str, Any]:
+    """The kernels tally if they are given room for it."""
+    return rule._asdict() | {"tallies": None}
 
 
 def _by_kernel(passes: Passes, dtype: torch.dtype, groups: int = 0) -> bool:

@@ -1,6 +1,7 @@
 """The `torch` back end: one torch.mm per expert, on any device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,26 +9,17 @@ from torch import Tensor
 
 from grouped_gemm import runtime
 from grouped_gemm.backends import fp8
-from grouped_gemm.runtime import Machine
-from grouped_gemm.steps import Builder, Product, Quantized, dense_strides
+from grouped_gemm.backends._kernel import Kernel
+from grouped_gemm.runtime.checks import FLOATS
+from grouped_gemm.steps import Builder, Product, Quantized, Rows, Weights, dense_strides
 
-READS_SIZES_ON_HOST = True
-DTYPES: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _BLOCK = 64  # of the depth, in cuBLAS's 16-bit kernels
 
 
-def unavailability(machine: Machine) -> str | None:
-    return None
-
-
-def refusal(product: Product, machine: Machine) -> str | None:
-    return "it fuses nothing" if product.gather or product.epilogue else None
-
-
-def lower(builder: Builder, product: Product) -> None:
+def _lower(builder: Builder, product: Product) -> None:
     b, rest = product.b, (product.a, product.sizes, product.bias, product.out, product.accumulate)
     if product.fp8:
-        lower(builder, wide := fp8.widened(builder, product))
+        _lower(builder, wide := fp8.widened(builder, product))
         rounded = (
             builder.contiguous(wide.out, product.out.dtype) if product.accumulate else wide.out
         )
@@ -38,7 +30,7 @@ def lower(builder: Builder, product: Product) -> None:
         builder.run(_outer_loop, product.a, b, product.sizes, product.out, product.accumulate)
     elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
         result = builder.empty(product.out.shape, product.out.dtype)
-        lower(builder, product._replace(out=result, accumulate=False))
+        _lower(builder, product._replace(out=result, accumulate=False))
         builder.copy(result, product.out, accumulate=True)
     elif isinstance(b, Quantized):
         builder.run(_quantized_loop, *b.parts, b.packing, b.transposed, *rest)
@@ -154,3 +146,25 @@ def _outer_loop(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor, accumulate: bo
             result.add_(total) if accumulate else result.copy_(total)
         else:
             multiply(left, right, None, result, accumulate)
+
+
+PLAIN = Kernel(
+    name="torch",
+    backend="torch",
+    unavailability=lambda _: None,
+    dtypes=dict.fromkeys(FLOATS, 0),
+    lower=_lower,
+    reads_sizes_on_host=True,
+)
+_QUANTIZED = replace(
+    PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | Rows.PACKED, sums_either_way=True
+)
+KERNELS = (
+    PLAIN,
+    _QUANTIZED,
+    replace(
+        _QUANTIZED,
+        weights=Weights.FP8,
+        against_machine=lambda x: "it only imitates FP8, for the CPU" if x.is_gpu else None,
+    ),
+)

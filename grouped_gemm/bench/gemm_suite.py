@@ -44,7 +44,7 @@ class Case:
         return self.a.numel() / self.dense_a.numel()
 
     def ours(self, backend: str | None = None) -> Tensor:
-        on_host = backend is not None and BACKENDS[backend].READS_SIZES_ON_HOST
+        on_host = backend is not None and BACKENDS[backend].reads_sizes_on_host
         sizes = self.host_sizes if on_host else self.sizes
         return gmm(self.a, self.b, sizes, trans_a=self.trans_a, backend=backend)
 

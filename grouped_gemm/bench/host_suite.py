@@ -40,7 +40,7 @@ def _run(workload: Workload, settings: Settings) -> Iterator[Result]:
     sizes = [ids.flatten().bincount(minlength=len(up)) for _, ids, _ in batches]
 
     def products(backend: str | None) -> Calls:
-        on_host = backend is not None and BACKENDS[backend].READS_SIZES_ON_HOST
+        on_host = backend is not None and BACKENDS[backend].reads_sizes_on_host
         each = zip(rows, [x.cpu() for x in sizes] if on_host else sizes, strict=True)
         return [partial(gmm, a, up, n, trans_b=True, backend=backend) for a, n in each]
 

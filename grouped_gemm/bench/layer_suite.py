@@ -83,7 +83,7 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
     contenders: dict[str, Callable[[], object]] = {}
     for name, backend in settings.ours().items():
         contenders[name] = step = steps.pop(name)
-        waits = backend is not None and BACKENDS[backend].READS_SIZES_ON_HOST
+        waits = backend is not None and BACKENDS[backend].reads_sizes_on_host
         if settings.device.type == "cuda" and not waits:
             contenders[f"{name} graph"] = graphed([step])
         if backend is not None:

@@ -1,7 +1,7 @@
 """From a call to its launches: the Spec, the schedules, the chooser, and the cache of plans."""
 
+from grouped_gemm.backends import forced_backend
 from grouped_gemm.plan._cache import clear, find, run
-from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._layer import (
     DIFFERENTIABLE,
     LAYER,
@@ -16,7 +16,6 @@ from grouped_gemm.plan._layer import (
 )
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._router import ROUTE, ROUTE_GRADIENT
-from grouped_gemm.plan._rules import default_backends, forced_backend
 from grouped_gemm.plan._single import (
     CAST,
     ENDED,
@@ -28,6 +27,7 @@ from grouped_gemm.plan._single import (
     ProductInputs,
 )
 from grouped_gemm.plan._spec import Options, Schedule, Spec
+from grouped_gemm.plan._steps import choose
 
 __all__ = [
     "CAST",
@@ -53,7 +53,6 @@ __all__ = [
     "Spec",
     "choose",
     "clear",
-    "default_backends",
     "find",
     "forced_backend",
     "forward",

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import runtime
-from grouped_gemm.plan._chooser import choose
 from grouped_gemm.plan._runner import Runner
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, Spec
+from grouped_gemm.plan._steps import choose
 from grouped_gemm.runtime.layout import ALIGNMENT, overlaps
 from grouped_gemm.steps import ROWS
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
+from grouped_gemm.plan._steps import Steps
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import ROWS, TOKENS, Differentiate, Routing, Value
 
@@ -55,7 +55,7 @@ class Kept(NamedTuple):
 
 
 def forward(steps: Any, layer: Layer, activation: Any, out: Any = None) -> tuple[Any, Kept]:
-    """`steps` is a Chooser; or, around a callable activation, torch's autograd.
+    """`steps` is a Steps; or, around a callable activation, torch's autograd.
 
     The result is `out`, if the down product can write there.
     """
@@ -101,7 +101,7 @@ def reaches_pre(needs: Layer) -> bool:
 
 
 def backward(
-    steps: Chooser, layer: Layer, kept: Kept, grad: Value, options: Options, out: Value | None
+    steps: Steps, layer: Layer, kept: Kept, grad: Value, options: Options, out: Value | None
 ) -> Layer:
     """The gradients that are needed, with x's in `out` if that is given.
 
@@ -125,7 +125,7 @@ def backward(
     is_bare = sizes is None and weights is None
     with_down = grads.down_bias if is_bare and grads.down else None
     if needs.down_bias and not with_down:
-        steps.column_sums(steps.gathered(grad, routing), weights, sizes, grads.down_bias)
+        steps.column_sums(steps.shared.gather(grad, routing), weights, sizes, grads.down_bias)
     if needs.weights and layer.down_bias is not None:
         column = layer.down_bias.unsqueeze(len(layer.down_bias.shape))
         addend = steps.product(grad, column, sizes, None, sums, routing)
@@ -188,7 +188,7 @@ def backward(
     return grads
 
 
-def _write_forward(steps: Chooser, inputs: Sequence[Any], options: Options) -> list[Any]:
+def _write_forward(steps: Steps, inputs: Sequence[Any], options: Options) -> list[Any]:
     assert options.activation is not None
     layer, kept, out = Layer.of(inputs, options), Kept(None, None), _out(steps, inputs)
     y = steps.whole_layer(layer, options.activation)
@@ -200,20 +200,20 @@ def _write_forward(steps: Chooser, inputs: Sequence[Any], options: Options) -> l
     return [None if out else y, *(x if steps.spec.keep else None for x in kept)]
 
 
-def _write_backward(steps: Chooser, inputs: Sequence[Any], options: Options) -> Sequence[Any]:
+def _write_backward(steps: Steps, inputs: Sequence[Any], options: Options) -> Sequence[Any]:
     *kept, grad = inputs[len(_INPUTS) : len(LAYER_BACKWARD.inputs)]
     layer, out = Layer.of(inputs, options), _out(steps, inputs)
     grads = backward(steps, layer, Kept(*kept), grad, options, out)[:DIFFERENTIABLE]
     if options.defers is None:
         return grads
-    rows = map(steps.gathered_already, (layer.x, grad))
+    rows = map(steps.shared.gathered.get, (layer.x, grad))
     return [
         *grads,
         *(x if defers else None for x, defers in zip(rows, options.defers, strict=True)),
     ]
 
 
-def _out(steps: Chooser, inputs: Sequence[Any]) -> Value | None:
+def _out(steps: Steps, inputs: Sequence[Any]) -> Value | None:
     return inputs[-1] if steps.spec.schedule.has_out else None
 
 

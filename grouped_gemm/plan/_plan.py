@@ -30,15 +30,13 @@ class Plan(NamedTuple):
     warnings: list[str]
 
     @staticmethod
-    def of(
-        spec: Spec, builder: Builder, outputs: Sequence[Value | None], warnings: list[str]
-    ) -> "Plan":
+    def of(spec: Spec, builder: Builder, outputs: Sequence[Value | None]) -> "Plan":
         results = [x and x.buffer for x in outputs]
         kept = [x for x in results if x is not None]
         _lend_outputs(builder, kept)
         stages = list(_stages(builder, kept))
         rows, buffers = builder.row_range, builder.buffers
-        return Plan(spec, rows, buffers, stages, results, builder.notes, warnings)
+        return Plan(spec, rows, buffers, stages, results, builder.notes, builder.warnings)
 
     def instructions(self) -> list[Launch | Run]:
         runs = (x.work if isinstance(x.work, list) else [x.work] for x in self.stages)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from grouped_gemm.backends import router
-from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._spec import FIXED, Options, Schedule
+from grouped_gemm.plan._steps import Steps
 from grouped_gemm.steps import ROWS, TOKENS, Rule
 
 
-def _route(steps: Chooser, values: Sequence[Any], options: Options) -> Sequence[Any]:
+def _route(steps: Steps, values: Sequence[Any], options: Options) -> Sequence[Any]:
     logits, bias, padding, given = values
     rule = Rule(*options.rule or ())
     return router.route(steps.passes, logits, bias, padding, given, rule, options.scale)
 
 
-def _gradient(steps: Chooser, values: Sequence[Any], options: Options) -> Sequence[Any]:
+def _gradient(steps: Steps, values: Sequence[Any], options: Options) -> Sequence[Any]:
     (logits, ids, *grads), rule = values, Rule(*options.rule or ())
     return [router.gradient(steps.passes, logits, ids, rule, options.scale, *grads)]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
+from grouped_gemm.plan._steps import Steps
 from grouped_gemm.steps import ROWS, TOKENS, Ending, Product, Routing
 
 
@@ -28,7 +28,7 @@ class MoveInputs(NamedTuple):
     weights: Any
 
 
-def _product(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _product(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     """Gives the result, unless `out` takes it, and the pre-activation, if it is to be kept."""
     a, b, bias, sizes, *parts, out = values
     b = weight((b, *parts), options.packing)
@@ -49,19 +49,19 @@ def _product(steps: Chooser, values: Sequence[Any], options: Options) -> list[An
     return [None if out else result, pre]
 
 
-def _ended(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _ended(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     a, whole_bias, residual, bias, *parts = values
     multiplies, relu = options.ending or ()
     ending = Ending(whole_bias, residual, multiplies, relu)
     return [steps.ended(a, weight(parts, options.packing).mT, bias, options.activation, ending)]
 
 
-def _sort(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _sort(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     routing, sizes, _ = steps.sort(values[0], None, options.experts, values[0].dtype)
     return [*routing, sizes]
 
 
-def _move(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _move(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     rows, tokens, ordered, weights = values
     if options.move == "gather":
         return [steps.passes.gather(tokens, rows, weights, options.owned)]
@@ -70,7 +70,7 @@ def _move(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
     return [steps.passes.dots(tokens, ordered, rows)]
 
 
-def _outer(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _outer(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     """A weight's gradient into `out`. With slots, `a` holds the tokens."""
     a, b, sizes, slots, rows, out = values
     routing = slots and Routing(*map(steps.builder.contiguous, (slots, rows)))
@@ -78,10 +78,10 @@ def _outer(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]
     return []
 
 
-def _cast(steps: Chooser, values: Sequence[Any], options: Options) -> list[Any]:
+def _cast(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     """The FP8 copy of a weight, if products with that `x` would use one."""
     x, plain = values
-    copy = steps.fp8_copy(plain.mT if options.trans_b else plain, x.dtype)
+    copy = steps.shared.fp8_copy(plain.mT if options.trans_b else plain, x.dtype)
     return [None, None] if copy is None else list(copy.parts[:2])
 
 

@@ -55,7 +55,7 @@ class Schedule:
     name: str
     inputs: tuple[str, ...]
     counts: Callable[[Sequence[Any], Options], Sequence[Any]]  # what each input counts
-    write: Callable[[Any, Sequence[Any], Options], Sequence[Value | None]]  # to a Chooser
+    write: Callable[[Any, Sequence[Any], Options], Sequence[Value | None]]  # to Steps
     has_out: bool = False  # whether its last input, if given, receives the result
     weights: Callable[[Options], Sequence[WeightUse]] = lambda _: ()
 

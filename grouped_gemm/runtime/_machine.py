@@ -41,6 +41,7 @@ class Machine(NamedTuple):
     amd_name: str = ""  # as in gfx90a
     torch_version: tuple[int, ...] = ()
     torch_cuda: tuple[int, ...] = ()
+    sms: int = 0
 
     @property
     def is_gpu(self) -> bool:
@@ -131,6 +132,7 @@ def machine(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     return found._replace(
         sm=10 * gpu.major + gpu.minor,
+        sms=gpu.multi_processor_count,
         amd_name=gpu.gcnArchName.partition(":")[0] if torch.version.hip else "",
         torch_cuda=tuple(map(int, (torch.version.cuda or "0").split("."))),
     )

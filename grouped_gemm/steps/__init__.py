@@ -3,7 +3,18 @@
 from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
 from grouped_gemm.steps._builder import Builder, Launch, Run
 from grouped_gemm.steps._router import SCORES, Routed, Rule
-from grouped_gemm.steps._steps import Activate, Differentiate, Ending, Product, Quantized, Routing
+from grouped_gemm.steps._steps import (
+    Activate,
+    Differentiate,
+    Ending,
+    Fusion,
+    Product,
+    Quantized,
+    Routing,
+    Rows,
+    Weights,
+    as_stack,
+)
 from grouped_gemm.steps._value import ROWS, TOKENS, Count, Value, dense_strides
 
 __all__ = [
@@ -17,14 +28,18 @@ __all__ = [
     "Count",
     "Differentiate",
     "Ending",
+    "Fusion",
     "Launch",
     "Product",
     "Quantized",
     "Routed",
     "Routing",
+    "Rows",
     "Rule",
     "Run",
     "Value",
+    "Weights",
+    "as_stack",
     "dense_strides",
     "derivative",
     "parts",

@@ -121,6 +121,8 @@ def _through_function(activation: Activation, x: Tensor, grad: Tensor) -> Tensor
         return aten.threshold_backward(grad if name == "relu" else grad * (2 * x), x, 0)
     if name in ("gelu", "gelu_tanh"):
         return aten.gelu_backward(grad, x, approximate="none" if name == "gelu" else "tanh")
+    if name != "silu":
+        raise NotImplementedError(f"{name} has no derivative")
     x = x if activation.alpha == 1 else activation.alpha * x
     if not torch.is_grad_enabled():
         return aten.silu_backward(grad, x)  # which has no derivative of its own

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.runtime import Machine, layout
+from grouped_gemm.steps._steps import Product
 from grouped_gemm.steps._value import Count, Value, dense_strides
 
 _MOST_ROWS = 2**62
@@ -48,6 +49,7 @@ class Builder:
         self.buffers: dict[int, Value] = {}
         self.instructions: list[Launch | Run] = []
         self.notes: dict[str, int] = {}  # each with the instruction that it comes before
+        self.warnings: list[str] = []
 
     def rows_pass(self, test: Callable[[int], bool]) -> bool:
         """The only way to the row count. The test may change its answer once as the count grows."""
@@ -63,6 +65,9 @@ class Builder:
         varies = any(isinstance(size, Count) for size in value.shape)
         return 0 in value.shape or (varies and self.rows_pass(lambda rows: rows == 0))
 
+    def is_void(self, product: Product) -> bool:
+        return self.is_empty(product.out) or product.depth == 0 or self.is_empty(product.b)
+
     def empty(
         self, shape: Sequence[Any], dtype: torch.dtype, order: Sequence[int] | None = None
     ) -> Value:
@@ -76,7 +81,8 @@ class Builder:
         return whole.narrow(-1, 0, columns)
 
     def launch(self, name: str, **arguments: Value | float | str | None) -> None:
-        given = {key: value for key, value in arguments.items() if value is not None}
+        """What is None or False is left out."""
+        given = {key: x for key, x in arguments.items() if x is not None and x is not False}
         self.instructions.append(Launch(name, given))
 
     def run(self, function: Callable[..., object], *arguments: object) -> None:
@@ -111,3 +117,7 @@ class Builder:
         if reason:
             self.notes.setdefault(f"not {choice}: {reason}", len(self.instructions))
         return bool(reason)
+
+    def warn(self, text: str) -> None:
+        """At the plan's first use."""
+        self.warnings += [text] * (text not in self.warnings)

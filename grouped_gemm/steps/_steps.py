@@ -1,11 +1,40 @@
 """A product, with the steps before and after it that a back end may fuse."""
 
+import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from grouped_gemm.quant.formats import Packing
 from grouped_gemm.steps._activation import Activation
 from grouped_gemm.steps._value import Value
+
+
+class Weights(enum.Enum):
+    PLAIN = "plain"
+    QUANTIZED = "quantised"  # by 16-bit rows
+    FP8 = "FP8"  # by rows that are cast to it
+
+
+class Rows(enum.Flag):
+    """Where each group's rows lie."""
+
+    DENSE = enum.auto()  # all are one group
+    PACKED = enum.auto()  # one group after another, by their sizes
+
+
+class Fusion(enum.Flag):
+    """The steps that a product's kernel may do too."""
+
+    NONE = 0
+    GATHER = enum.auto()
+    ACTIVATE = enum.auto()
+    DIFFERENTIATE = enum.auto()
+    ENDING = enum.auto()
+    COLUMN_SUMS = enum.auto()
+
+    def words(self) -> str:
+        names = [name for name, each in Fusion.__members__.items() if each and each in self]
+        return ", ".join(name.lower().replace("_", " ") for name in names)
 
 
 @dataclass(frozen=True)  # torch 2.6 cannot trace a NamedTuple's properties
@@ -105,6 +134,34 @@ class Product(NamedTuple):
                 )
 
     @property
+    def weights(self) -> Weights:
+        if isinstance(self.b, Quantized):
+            return Weights.FP8 if self.fp8 else Weights.QUANTIZED
+        return Weights.PLAIN
+
+    @property
+    def rows(self) -> Rows:
+        return Rows.DENSE if self.sizes is None else Rows.PACKED
+
+    @property
+    def fusions(self) -> Fusion:
+        found = Fusion.NONE
+        for fusion, is_there in (
+            (Fusion.GATHER, self.gather is not None),
+            (Fusion.ACTIVATE, isinstance(self.epilogue, Activate)),
+            (Fusion.DIFFERENTIATE, isinstance(self.epilogue, Differentiate)),
+            (Fusion.ENDING, self.ending is not None),
+            (Fusion.COLUMN_SUMS, self.column_sums is not None),
+        ):
+            found |= fusion if is_there else Fusion.NONE
+        return found
+
+    @property
+    def bare(self) -> "Product":
+        """With nothing fused."""
+        return self._replace(gather=None, epilogue=None, ending=None, column_sums=None)
+
+    @property
     def step_name(self) -> str:
         """Of the last step that it fuses."""
         step = self.epilogue
@@ -123,3 +180,8 @@ class Product(NamedTuple):
     @property
     def width(self) -> int:
         return self.b.shape[-1]
+
+
+def as_stack(x: Any, dims: int = 3) -> Any:
+    """A dense weight or bias as a stack of one."""
+    return x if len(x.shape) == dims else x.unsqueeze(0)

@@ -247,7 +247,7 @@ def test_graph_replays_with_new_sizes(target, mode, n):
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capture_refuses_sizes_that_the_host_reads(target):
     a, b = operands(target, "plain", SIZES, 16, 24)
-    loop = BACKENDS[target.backend].READS_SIZES_ON_HOST
+    loop = BACKENDS[target.backend].reads_sizes_on_host
     sizes = target.sizes(SIZES) if loop else torch.tensor(SIZES)
     with pytest.raises(ValueError, match="stale batch_sizes"):
         capture(lambda: gmm(a, b, sizes, backend=target.backend))

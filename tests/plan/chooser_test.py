@@ -244,6 +244,13 @@ def test_a_quantised_linear_takes_the_kernel_that_suits_its_rows(rows, launches)
     assert names(plans(gpu(90), call)[0]) == launches
 
 
+@pytest.mark.parametrize(("sms", "splits"), [(132, 4), (114, 3), (78, 2)])
+def test_the_depth_is_split_for_the_gpus_own_sms(sms, splits):
+    torch.use_deterministic_algorithms(False)
+    call = partial(linear, meta(128, 4096), quantize(meta(4096, 4096), "int4"))
+    assert plans(gpu(90, sms=sms), call)[0].instructions()[0].arguments["splits"] == splits
+
+
 def test_a_dense_product_needs_no_kernels():
     call = partial(linear, meta(8192, 1024), meta(4096, 1024), activation="relu")
     (found,) = plans(gpu(90, build="missing"), call)
@@ -254,7 +261,7 @@ def test_a_plan_says_why_each_faster_choice_was_refused():
     text = str(layer_plans(gpu(86), inner=2048)[0])
     assert "layer(x bfloat16[T, 256], up bfloat16[8, 4096, 256]," in text
     assert "not hopper: it runs on sm_90 only, and this GPU is sm_86" in text
-    assert "not activate in cutlass's epilogue: CUTLASS's kernel has none" in text
+    assert "not activate in cutlass's epilogue: it fuses gather" in text
     assert "cutlass.product" in text
 
 

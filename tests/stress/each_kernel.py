@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize, runtime
+from grouped_gemm.backends import rules
 from grouped_gemm.functional import adapted_moe
-from grouped_gemm.plan import _rules
 from grouped_gemm.steps import Builder
 
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
@@ -78,8 +78,13 @@ def layer_inputs(tokens, experts, dtype):
 @contextlib.contextmanager
 def with_rule(name, refusal):
     plan.clear()
-    with mock.patch.object(_rules, name, lambda *_: refusal):
+    rule = getattr(rules, name)  # which the kernels' records hold, so it must change within
+    code, rule.__code__ = rule.__code__, (lambda *_, answer: answer).__code__
+    rule.__kwdefaults__ = {"answer": refusal}
+    try:
         yield
+    finally:
+        rule.__code__ = code
 
 
 def gathering(in_load):

@@ -3,7 +3,6 @@
 import os
 import random
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from torch.nn import functional as F
 from arena import Arena
 from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize
 from grouped_gemm.functional import adapted_moe
-from grouped_gemm.plan import _plan, _rules
+from grouped_gemm.plan import _plan
 from grouped_gemm.quant.formats import FORMATS
 from layer_support import ACTIVATIONS, reference_mlp
-from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags
+from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags, set_rule
 
 PROBLEMS, PARTS = int(os.environ.get("STRESS_PROBLEMS", "20000")), 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -328,13 +327,11 @@ def run_problem(seed, arena):
     plan.clear()
     # A launch at a time gives each temporary guards of its own.
     runs = _plan._runs if seed % 2 else lambda steps: [[step] for step in steps]
-    small = _rules.against_small_dense if seed % 3 == 0 else lambda *_: None
-    with (
-        mock.patch.object(_rules, "depth_splits", lambda *_: 1 + seed % 7 // 3),
-        arena.serving_allocations(),
-        mock.patch.object(_plan, "_runs", runs),
-        mock.patch.object(_rules, "against_small_dense", small),
-    ):
+    with pytest.MonkeyPatch.context() as patch, arena.serving_allocations():
+        set_rule(patch, "depth_splits", lambda *_: 1 + seed % 7 // 3)
+        if seed % 3:
+            set_rule(patch, "against_small_dense", lambda *_: None)
+        patch.setattr(_plan, "_runs", runs)
         actual = results(ours, inputs, trained, grad)
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
     right = torch.ones((), dtype=torch.bool, device=DEVICE)

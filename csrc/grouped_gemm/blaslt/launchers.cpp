@@ -27,5 +27,8 @@ void dense(const Step& step) {
 
 grouped_gemm::Launchers grouped_gemm::blaslt_launchers() {
   using namespace blaslt;
-  return {{"blaslt.product", {loop, workspace_bytes}}, {"blaslt.matmul", {dense, workspace_bytes}}};
+  return {{"blaslt.product",
+           {loop, takes::kProduct + "$epilogue [#tf32] [scale_a] [scale_b] [scale_out]",
+            workspace_bytes}},
+          {"blaslt.matmul", {dense, "a b out $epilogue [bias] [aux]", workspace_bytes}}};
 }

@@ -31,5 +31,7 @@ size_t list_bytes(const Step& step) {
 }  // namespace grouped_gemm::sm80
 
 grouped_gemm::Launchers grouped_gemm::cutlass_launchers() {
-  return {{"cutlass.product", {sm80::product, sm80::list_bytes}}};
+  return {
+      {"cutlass.product",
+       {sm80::product, takes::kProduct + takes::kGather + "[#of_b] $kernel", sm80::list_bytes}}};
 }

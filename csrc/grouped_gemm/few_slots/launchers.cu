@@ -61,6 +61,9 @@ void product(const Step& step) {
 }  // namespace grouped_gemm::few_slots
 
 grouped_gemm::Launchers grouped_gemm::few_slots_launchers() {
-  return {{"few_slots.up", Launcher{&few_slots::product<true>}},
-          {"few_slots.down", Launcher{&few_slots::product<false>}}};
+  const std::string both =
+      "a ids weights out [bias] [#casts] [b] [zeros] "
+      "[values scales #features #depth $format #group_shift]";
+  return {{"few_slots.up", Launcher{&few_slots::product<true>, both + takes::kActivation}},
+          {"few_slots.down", Launcher{&few_slots::product<false>, both}}};
 }

@@ -15,8 +15,9 @@ void with_ends(const Step& step) {
 }  // namespace
 
 Launchers grouped_mm_launchers() {
-  return {{"grouped_mm.find_ends", {with_ends<grouped_mm::find_ends>}},
-          {"grouped_mm.zero_gaps", {with_ends<grouped_mm::zero_gaps>}}};
+  return {{"grouped_mm.find_ends", {with_ends<grouped_mm::find_ends>, "a b sizes ends [#trans_a]"}},
+          {"grouped_mm.zero_gaps",
+           {with_ends<grouped_mm::zero_gaps>, "a b sizes ends out [#trans_a]"}}};
 }
 
 }  // namespace grouped_gemm

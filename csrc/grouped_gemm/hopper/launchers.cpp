@@ -129,16 +129,24 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
-  return {{"hopper.product", {product, product_bytes}},
-          {"hopper.activate", {activate<Products, gather_of>, counter_bytes}},
-          {"hopper.differentiate", {differentiate<Products, gather_of>, bytes_with<parts_by_row>}},
-          {"hopper.differentiate_dense", {differentiate_dense, bytes_with<parts_by_column>}},
-          {"hopper.quantized", {quantized, counter_bytes}},
-          {"hopper.add_splits", {sum_splits}},
-          {"hopper.fp8_product", {fp8_product, counter_bytes}},
-          {"hopper.fp8_activate", {activate<Fp8, fp8_of>, counter_bytes}},
-          {"hopper.fp8_differentiate", {differentiate<Fp8, fp8_of>, bytes_with<parts_by_row>}},
-          {"fp8.cast_rows", {cast_rows}},
-          {"fp8.cast_weight", {cast_weight}},
-          {"hopper.column_sums", {sum_columns}}};
+  using namespace takes;
+  const std::string plain = "a b out [sizes]" + kGather;
+  const std::string fp8 = "a row_scales out [sizes]" + kWeights;
+  const std::string activates = kActivation + "[bias] [pre] [row_weights]";
+  return {
+      {"hopper.product", {product, kProduct + kGather + "[#of_b]", product_bytes}},
+      {"hopper.activate", {activate<Products, gather_of>, plain + activates, counter_bytes}},
+      {"hopper.differentiate",
+       {differentiate<Products, gather_of>, plain + kDerivative, bytes_with<parts_by_row>}},
+      {"hopper.differentiate_dense",
+       {differentiate_dense, "a b out pre [grad_bias]" + kActivation, bytes_with<parts_by_column>}},
+      {"hopper.quantized", {quantized, kQuantized + "[#splits]", counter_bytes}},
+      {"hopper.add_splits", {sum_splits, "a #splits [bias] out"}},
+      {"hopper.fp8_product", {fp8_product, fp8 + "[bias]", counter_bytes}},
+      {"hopper.fp8_activate", {activate<Fp8, fp8_of>, fp8 + kGather + activates, counter_bytes}},
+      {"hopper.fp8_differentiate",
+       {differentiate<Fp8, fp8_of>, fp8 + kGather + kDerivative, bytes_with<parts_by_row>}},
+      {"fp8.cast_rows", {cast_rows, "a [rows] values scales [#gathers]"}},
+      {"fp8.cast_weight", {cast_weight, "b values scales"}},
+      {"hopper.column_sums", {sum_columns, "a out"}}};
 }

@@ -12,5 +12,6 @@ grouped_gemm::Launchers grouped_gemm::quantized_launchers() {
       on.dequantize(step, weights_of(step), step.number("start"), out);
     });
   };
-  return {{"cutlass.quantized", {product}}, {"dequantize", {dequantize}}};
+  return {{"cutlass.quantized", {product, takes::kQuantized + "[#may_split]"}},
+          {"dequantize", {dequantize, takes::kWeights + "[zeros] #start out"}}};
 }

@@ -18,6 +18,20 @@ Launchers hopper_launchers();
 Launchers quantized_launchers();
 Launchers routing_launchers();
 
+// For Launcher::takes.
+namespace takes {
+inline const std::string kActivation = " $function $gate #alpha #limit #up_offset ";
+inline const std::string kGather = " [slots #top_k] ";
+inline const std::string kWeights = " values scales #features #depth $format #group_shift ";
+inline const std::string kDerivative =
+    kActivation + "pre [row_weights] [scaled] [grad_weights] [addend] [rows] ";
+inline const std::string kQuantized =
+    "a out [sizes] [bias] [zeros] [$function $gate #alpha #limit #up_offset] [pre] [row_weights] "
+    "[whole_bias] [residual] [#multiplies] [#relu]" +
+    kWeights + kGather;
+inline const std::string kProduct = "a b sizes out [bias] [#trans_a] [#accumulate] ";
+}  // namespace takes
+
 inline Problem problem_of(const Step& step) {
   return {step,
           step.tensor("a"),

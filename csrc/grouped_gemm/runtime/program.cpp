@@ -1,6 +1,8 @@
 #include "grouped_gemm/runtime/program.hpp"
 
 #include <numeric>
+#include <set>
+#include <sstream>
 
 namespace grouped_gemm {
 namespace {
@@ -14,6 +16,31 @@ const T* find(const Arguments& arguments, std::string_view name) {
 }
 
 }  // namespace
+
+void Launcher::check(const std::string& name, const Arguments& arguments) const {
+  auto fail = [&](const char* fault, const std::string& argument) {
+    throw std::logic_error("the launcher " + name + fault + argument);
+  };
+  std::set<std::string> known;
+  std::istringstream words(takes);
+  bool wanted = true;
+  for (std::string word; words >> word;) {
+    const bool opens = word.front() == '[', closes = word.back() == ']';
+    word = word.substr(opens, word.size() - opens - closes);
+    const size_t kind = word[0] == '#' ? 1 : word[0] == '$' ? 2 : 0;  // its index in the variant
+    word.erase(0, kind != 0);
+    const auto found = arguments.find(word);
+    const bool given = found != arguments.end();
+    if (opens) wanted = given;
+    if (wanted && !given) fail(" needs ", word);
+    if (given && found->second.index() != kind) fail(" takes another kind of ", word);
+    if (wanted) known.insert(word);
+    if (closes) wanted = true;
+  }
+  for (const auto& [given, value] : arguments) {
+    if (!known.count(given)) fail(" would ignore ", given);
+  }
+}
 
 Stack Step::tensor(std::string_view name) const {
   const View* x = find<View>(arguments, name);

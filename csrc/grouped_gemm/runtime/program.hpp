@@ -46,7 +46,7 @@ struct View {
 
 using Arguments = std::map<std::string, std::variant<View, double, std::string>, std::less<>>;
 
-// One launch's arguments in one call. An absent one reads as null, zero or empty.
+// One launch's arguments in one call. An optional one that is absent reads as null, zero or empty.
 struct Step : Queue {
   const Arguments& arguments;
   Counts counts;
@@ -61,7 +61,13 @@ struct Step : Queue {
 
 struct Launcher {
   void (*launch)(const Step&);
+  // Its arguments' names, as in "a #top_k $format [bias] [slots #top_k]". # marks a number and $ a
+  // text. What is in one pair of brackets is given all together, or not at all.
+  std::string takes;
   size_t (*scratch_bytes)(const Step&) = nullptr;
+
+  // Throws unless those are what it takes.
+  void check(const std::string& name, const Arguments& arguments) const;
 };
 
 struct Launch {

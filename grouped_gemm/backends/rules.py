@@ -1,36 +1,18 @@
-"""The chooser's preferences and thresholds, from measurements on an H100."""
+"""When each kernel is worth it: thresholds, from measurements on an H100."""
 
 import operator
 from functools import partial
 
 import torch
 
-from grouped_gemm.backends import BACKENDS, hopper
+from grouped_gemm.backends._kernel import Request
 from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
-
-
-def forced_backend(argument: object, variable: str | None = None) -> str | None:
-    """The back end that the argument or else GROUPED_GEMM_BACKEND names, if either does."""
-    source, name = "backend", argument
-    if argument is None:
-        source, name = "GROUPED_GEMM_BACKEND", variable or None
-    if name is None or (isinstance(name, str) and name in BACKENDS):
-        return name
-    raise ValueError(f"{source} is {name!r}; expected one of {', '.join(BACKENDS)}")
-
-
-def unfitness(name: str, machine: Machine, dtype: torch.dtype) -> str | None:
-    backend = BACKENDS[name]
-    if reason := backend.unavailability(machine):
-        return reason
-    if dtype not in backend.DTYPES:
-        return f"it takes {' and '.join(map(str, backend.DTYPES))}, and the inputs are {dtype}"
-    return None
+TILE_FEATURES = 256  # of a cluster of the Hopper kernel
 
 
 def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:
@@ -39,60 +21,30 @@ def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:
     return machine.nvidia_fault(80) or other
 
 
-def against_fp32_cutlass(product: Product) -> str | None:
+def against_fp32_cutlass(request: Request, product: Product) -> str | None:
     on_gpu = product.sizes is not None and not product.sizes.on_host
-    if product.a.dtype != torch.float32 or on_gpu:
+    if product.a.dtype != torch.float32 or on_gpu or request.steady:
         return None
     return "in fp32 the library is faster, and need not wait for these sizes"
 
 
-def default_backends(machine: Machine, dtype: torch.dtype) -> dict[str, str | None]:
-    """Each in order, with why it is not tried unasked. A faulty install is never a slow path."""
-    if fault := machine.install_fault():
-        raise RuntimeError(
-            f"grouped_gemm cannot use {machine.device}, since {fault}. backend='torch' works."
-        )
-    reasons = {name: unfitness(name, machine, dtype) for name in BACKENDS}
-    if machine.sm < 100:
-        reasons["grouped_mm"] = reasons["grouped_mm"] or "it is the default only from sm_100 on"
-    if not machine.is_nvidia:
-        reasons["blaslt"] = reasons["blaslt"] or "it has never run on an AMD GPU, so it is opt-in"
-    return reasons
-
-
-def against_step_kernels(machine: Machine, forced: str | None) -> str | None:
-    if forced == "torch":
-        return "the back end is torch"
-    if machine.is_gpu and not machine.is_nvidia and forced != "blaslt":
-        return "they have never run on an AMD GPU, so they come only with blaslt"
-    return None
-
-
-def against_gathering(builder: Builder, product: Product, backend: str) -> str | None:
+def against_gathering(builder: Builder, product: Product) -> str | None:
     """A pass costs the same for any weight, and a gathering load a share of the product.
 
     On hopper that is about a twentieth for a weight's gradient, and up to a tenth for the others.
     It is nothing while the weights' bytes set the pace.
     """
-    if backend != "hopper" and isinstance(product.b, Quantized):  # the warp-level kernel
-        return None
-    tokens = product.a
-    apart = max((*tokens.strides[:1], product.depth + 8)) * tokens.dtype.itemsize
-    if backend == "hopper" and builder.rows_pass(
-        lambda rows: rows * apart >= hopper.GATHERED_BYTES
-    ):
-        return "the tokens may span 64 GiB"
     widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
         return None
     return f"a pass is faster for a product over {widest} wide, with over 128 rows for each expert"
 
 
-def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
+def against_quantized_hopper(request: Request, product: Product) -> str | None:
     """Its MMAs are faster, but a tile takes all of K."""
-    if builder.deterministic:
+    if (builder := request.builder).deterministic:
         return None
-    experts, columns = product.experts, -(-product.width // hopper.TILE_FEATURES)
+    experts, columns = product.experts, -(-product.width // TILE_FEATURES)
 
     def fills_it(rows: int) -> bool:
         return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
@@ -101,15 +53,18 @@ def against_quantized_hopper(builder: Builder, product: Product) -> str | None:
 
 
 def depth_splits(builder: Builder, product: Product) -> int:
-    """For a dense quantised product on hopper: as many as give its 66 clusters a tile each.
+    """For a dense quantised product on hopper: as many as give each cluster a tile.
 
-    The warp-level kernel is faster for few rows, a short depth or few features.
+    The warp-level kernel is faster for few rows, a short depth or few features. Reserved SMs count
+    too, since they must not change a result's bits.
     """
-    columns = -(-product.width // hopper.TILE_FEATURES)
+    columns = -(-product.width // TILE_FEATURES)
     if builder.deterministic or product.depth < 4096 or columns < 8:
         return 1
     for splits in range(min(product.depth // 1024, 8), 1, -1):
-        if builder.rows_pass(partial(operator.ge, 66 // (columns * splits) * 128)):
+        if builder.rows_pass(
+            partial(operator.ge, builder.machine.sms // 2 // (columns * splits) * 128)
+        ):
             return splits if builder.rows_pass(lambda rows: rows > 32) else 1
     return 1
 

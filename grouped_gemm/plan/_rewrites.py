@@ -1,0 +1,124 @@
+"""Each turns a product into simpler ones, with passes between. None knows who will run them."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
+from grouped_gemm.plan._shared import Shared
+from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, Value
+
+
+def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
+    assert product.adapter is not None
+    if product.epilogue is not None:
+        shared.builder.refused(f"{product.step_name} in an epilogue", "an adapter comes first")
+        yield from epilogue_apart(shared, product)
+    else:
+        yield product._replace(adapter=None)
+        yield Product(*product.adapter, product.sizes, product.out, accumulate=True)
+
+
+def in_fp8(shared: Shared, product: Product) -> Product:
+    """If it is by a weight. A weight that is FP8 already has scales for one direction only."""
+    b, dtype = product.b, product.a.dtype
+    if product.fp8 or shared.spec.options.precision is None:
+        return product
+    is_weight = (b.parts[0] if isinstance(b, Quantized) else b).buffer in shared.weights
+    if not is_weight or any(map(shared.builder.is_empty, (product.a, b, product.out))):
+        return product
+    if isinstance(b, Quantized):
+        return product._replace(fp8=b.transposed and shared.fp8_kernel(dtype) is not None)
+    copy = shared.fp8_copy(b.mT, dtype)
+    return product if copy is None else product._replace(b=copy.mT, fp8=True)
+
+
+def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
+    """A quantised weight's input gradient, over one dequantised slice of columns at a time."""
+    builder, weight, out, dtype = shared.builder, product.b, product.out, product.a.dtype
+    width, order, step = product.width, weight.parts[3], rules.slice_depth(weight)
+    if order is None and width <= step:
+        yield product._replace(b=quantized.dequantize(builder, weight, 0, width, dtype))
+        return
+    if product.epilogue is not None:
+        builder.refused(f"{product.step_name} in an epilogue", "the weight comes in slices")
+        yield from epilogue_apart(shared, product)
+        return
+    product = product._replace(a=shared.gather(product.a, product.gather), gather=None)
+    sums = out if order is None else builder.empty(out.shape, out.dtype)
+    for start in range(0, width, step):
+        part = sums.narrow(1, start, step)
+        plain = quantized.dequantize(builder, weight, start, part.shape[1], dtype)
+        yield product._replace(b=plain, out=part)
+    if order is not None:
+        sizes = product.sizes and shared.sizes(product.sizes)
+        builder.run(quantized.restore_order, sums, order, sizes, out)
+
+
+def sums_apart(shared: Shared, product: Product) -> Iterator[Product]:
+    assert product.column_sums is not None
+    yield from column_sums(shared, product.a, None, None, product.column_sums)
+    yield product._replace(column_sums=None)
+
+
+def ending_apart(shared: Shared, product: Product) -> Iterator[Product]:
+    assert product.ending is not None
+    (whole_bias, *rest), step, out = product.ending, product.epilogue, product.out
+    product, builder = product._replace(ending=None), shared.builder
+    if whole_bias is None:
+        yield product
+    else:
+        pre = out if step is None else builder.empty(whole_bias.shape, out.dtype)
+        yield product._replace(out=pre, epilogue=None)
+        builder.copy(whole_bias, pre, accumulate=True)
+        if isinstance(step, Activate):
+            shared.passes.activate(step, pre, out)
+    builder.run(torch_steps.end, out, *rest)
+
+
+def epilogue_apart(shared: Shared, product: Product) -> Iterator[Product]:
+    """Runs the last of the fused steps by itself."""
+    step, out, passes = product.epilogue, product.out, shared.passes
+    assert step is not None
+    if isinstance(step, Differentiate) and step.grad_bias is not None:
+        yield product._replace(epilogue=step._replace(grad_bias=None))
+        yield from column_sums(shared, out, None, product.sizes, step.grad_bias)
+        return
+    bare = step.pre if isinstance(step, Activate) else step.scaled
+    if bare is None and isinstance(step, Activate) and not step.activation.gated:
+        # In place, it takes half the room in L2.
+        bare = out if passes.by_kernel(out.dtype, activates=True) else None
+    bare = bare or shared.builder.empty((out.shape[0], product.width), out.dtype)
+    yield product._replace(out=bare, epilogue=None)
+    if isinstance(step, Activate):
+        passes.activate(step, bare, out)
+    else:
+        passes.differentiate(step, bare, out)
+
+
+def gather_apart(shared: Shared, product: Product, kernel: Kernel, refusal: Reason) -> Product:
+    """Unless the kernel's own load is to gather."""
+    if product.a in shared.gathered and kernel.gather_in_pass is None:
+        reason: Reason = "a pass has gathered those rows already"
+    else:
+        reason = refusal or kernel.against_gathering(shared.builder, product)
+    if not shared.builder.refused(f"gather in {kernel.name}'s load", reason):
+        return product
+    if kernel.gather_in_pass is not None:
+        return kernel.gather_in_pass(shared.builder, product)
+    return product._replace(a=shared.gather(product.a, product.gather), gather=None)
+
+
+def column_sums(
+    shared: Shared, x: Value, weights: Value | None, sizes: Value | None, out: Value
+) -> Iterator[Product]:
+    """Each group's sum of its weighted rows. A bias is the weight of an input that is always 1."""
+    if sizes is None:
+        shared.passes.column_sums(x, weights, out)
+        return
+    column = shared.builder.empty_aligned((x.shape[0], 1), x.dtype)
+    if weights is None:
+        shared.builder.run(Tensor.fill_, column, 1)
+    else:
+        shared.builder.copy(weights.unsqueeze(1), column)
+    yield Product(column, x, sizes, out.unsqueeze(1), trans_a=True)

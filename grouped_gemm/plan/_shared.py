@@ -1,0 +1,64 @@
+"""What a plan's products share: the passes, the sizes, gathered rows, and weights cast to FP8."""
+
+import torch
+
+from grouped_gemm import backends
+from grouped_gemm.backends import Kernel, Request, fp8, sizes
+from grouped_gemm.backends.passes import Passes
+from grouped_gemm.plan._spec import Spec
+from grouped_gemm.steps import Product, Quantized, Routing, Value, as_stack
+
+
+class Shared:
+    def __init__(self, spec: Spec, request: Request) -> None:
+        self.spec, self.request, self.builder = spec, request, request.builder
+        self.passes = Passes(request)
+        self.gathered: dict[Value, Value] = {}  # by the tokens
+        uses = spec.schedule.weights(spec.options)
+        self.weights = {use.place for use in uses}
+        self._copies = {(use.place, use.transposed): use.copy for use in uses}
+        self._sizes: dict[bool, Value] = {}  # by whether they are on the host
+
+    def gather(self, tokens: Value, routing: Routing | None) -> Value:
+        """By a pass, which later products then share."""
+        if routing is not None and tokens not in self.gathered:
+            self.gathered[tokens] = self.passes.gather(tokens, routing.rows)
+        return self.gathered.get(tokens, tokens)
+
+    def with_sizes_for(self, kernel: Kernel, product: Product) -> Product:
+        if product.sizes is None and product.rows in kernel.rows:
+            return product
+        reader = kernel.backend if kernel.reads_sizes_on_host else None
+        return product._replace(sizes=self.sizes(product.sizes, reader))
+
+    def sizes(self, given: Value | None, host_reader: str | None = None) -> Value:
+        """A call has one set, which is moved and checked once."""
+        on_host, device = host_reader is not None, self.builder.machine.device
+        if on_host not in self._sizes:
+            self._sizes[on_host] = (
+                sizes.one_group(self.builder, device, on_host)
+                if given is None
+                else sizes.prepare(self.builder, given, device, host_reader, self.spec.blocking)
+            )
+        return self._sizes[on_host]
+
+    def fp8_kernel(self, dtype: torch.dtype) -> Kernel | None:
+        """If FP8 products are asked for, and any kernel can run them."""
+        return backends.fp8_kernel(self.request, dtype) if self.spec.options.precision else None
+
+    def fp8_copy(self, weight: Value, dtype: torch.dtype) -> Quantized | None:
+        """Of [E, N, K], by channel, if products of that type are to run in FP8."""
+        kernel = self.fp8_kernel(dtype)
+        if kernel is None or self.builder.is_empty(weight):
+            return None
+        inputs = self.spec.values()
+        given = inputs[weight.buffer]
+        assert given is not None
+        as_given = (weight.shape[-2:], weight.strides[-2:]) == (
+            given.shape[-2:],
+            given.strides[-2:],
+        )
+        place = self._copies.get((weight.buffer, not as_given))
+        if place is not None and inputs[place] is not None:
+            return fp8.holding(as_stack(weight), *inputs[place : place + 2])
+        return fp8.cast_weight(self.builder, as_stack(weight), not kernel.reads_sizes_on_host)

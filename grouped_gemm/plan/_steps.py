@@ -1,0 +1,178 @@
+"""The steps that schedules are written in. Planning touches no device."""
+
+from typing import Any
+
+import torch
+
+from grouped_gemm.backends import few_slots, torch_steps
+from grouped_gemm.plan import _rewrites as rewrites
+from grouped_gemm.plan._chooser import Chooser
+from grouped_gemm.plan._plan import Plan
+from grouped_gemm.plan._spec import Spec
+from grouped_gemm.runtime import Machine, layout
+from grouped_gemm.steps import (
+    ROWS,
+    Activate,
+    Activation,
+    Differentiate,
+    Ending,
+    Product,
+    Routing,
+    Value,
+    as_stack,
+)
+
+
+def choose(spec: Spec, rows: int, machine: Machine) -> Plan:
+    """The plan for that many rows. It says for which other counts it is the same."""
+    steps = Steps(spec, rows, machine)
+    return Plan.of(spec, steps.builder, spec.schedule.write(steps, spec.values(), spec.options))
+
+
+class Steps:
+    weighs_early = True  # which costs the activation's step nothing
+
+    def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
+        self.spec, self.machine, self.chooser = spec, machine, Chooser(spec, rows, machine)
+        self.builder, self.shared = self.chooser.builder, self.chooser.shared
+        self.passes = self.shared.passes
+
+    def whole_layer(self, layer: Any, activation: Activation) -> Value | None:
+        """The result, if the kernels for few slots are to run all of the forward pass."""
+        if layer.ids is None or self.spec.keep:
+            return None
+        casts = self.shared.fp8_kernel(layer.x.dtype) is not None
+        reason = few_slots.refusal(self.chooser.request, layer, activation, casts)
+        if self.builder.refused("the kernels for few slots", reason):
+            return None
+        if self.spec.blocking:
+            self.builder.run(torch_steps.check_ids, layer.ids, layer.up.shape[0])
+        return few_slots.lower(self.builder, layer, activation, casts)
+
+    def sort(
+        self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
+    ) -> tuple[Routing, Value, Value | None]:
+        check = self.spec.blocking or not self.machine.is_gpu
+        return self.passes.sort(ids, weights, experts, dtype, check)
+
+    def combine(self, ordered: Value, routing: Routing, row_weights: Value | None) -> Value:
+        return self.passes.combine(ordered, routing.rows, row_weights, by_row=True)
+
+    def convert(self, x: Value, dtype: torch.dtype) -> Value:
+        return self.builder.contiguous(x, dtype)
+
+    def weigh(self, x: Value, weights: Value, sizes: Value | None, dtype: torch.dtype) -> Value:
+        out = x if x.dtype == dtype else self.builder.empty(x.shape, dtype)
+        self.builder.run(torch_steps.weigh, x, weights, sizes, out)
+        return out
+
+    def gradient_of(self, x: Value, dtype: torch.dtype) -> Value:
+        """Room for it, with the dimensions in the same order in memory."""
+        return self.builder.empty(x.shape, dtype, layout.memory_order(x.strides))
+
+    def product(
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        bias: Value | None = None,
+        dtype: torch.dtype | None = None,
+        routing: Routing | None = None,
+        adapter: Any = None,
+        out: Value | None = None,
+    ) -> Value:
+        shape = ROWS if routing else a.shape[0], b.shape[-1]
+        out = out or self.builder.empty(shape, dtype or a.dtype)
+        bias = bias and as_stack(bias, 2)
+        self.multiply(Product(a, as_stack(b), sizes, out, bias, gather=routing, adapter=adapter))
+        return out
+
+    def ended(
+        self, a: Value, b: Any, bias: Value | None, activation: Activation | None, ending: Ending
+    ) -> Value:
+        """A dense product, of which nothing is kept."""
+        builder, gated = self.builder, activation is not None and activation.gated
+        out = builder.empty((a.shape[0], b.shape[-1] // (1 + gated)), a.dtype)
+        whole_bias, residual = (x and builder.flat(x) for x in ending[:2])
+        ending = ending._replace(whole_bias=whole_bias, residual=residual)
+        step, bias = Activate(activation) if activation else None, bias and as_stack(bias, 2)
+        self.multiply(Product(a, as_stack(b), None, out, bias, epilogue=step, ending=ending))
+        return out
+
+    def low_rank(
+        self, a: Value, b: Value, sizes: Value | None, routing: Routing | None = None
+    ) -> Value:
+        """The product by one of an adapter's factors, which is never in FP8."""
+        return self.product(a, b, sizes, routing=routing)
+
+    def outer(
+        self,
+        a: Value,
+        b: Value,
+        sizes: Value | None,
+        out: Value,
+        routing: Routing | None,
+        accumulate: bool = False,
+        column_sums: Value | None = None,
+    ) -> Value:
+        """`column_sums` receives a's, if the product is dense."""
+        product = Product(a, b, sizes, as_stack(out), None, True, accumulate, routing)
+        self.multiply(product._replace(column_sums=column_sums))
+        return out
+
+    def activated(
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        bias: Value | None,
+        activation: Activation,
+        row_weights: Value | None = None,
+        routing: Routing | None = None,
+        adapter: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Value, Value | None]:
+        """Gives the pre-activation too, if it is to be kept."""
+        rows, width, dtype = ROWS if routing else a.shape[0], b.shape[-1], dtype or a.dtype
+        out = self.builder.empty((rows, width // (1 + activation.gated)), dtype)
+        keeps = self.spec.keep and not self.spec.options.recompute
+        pre = self.builder.empty((rows, width), dtype) if keeps else None
+        step, bias = Activate(activation, row_weights, pre), bias and as_stack(bias, 2)
+        self.multiply(
+            Product(
+                a, as_stack(b), sizes, out, bias, gather=routing, epilogue=step, adapter=adapter
+            )
+        )
+        return out, pre
+
+    def activate(self, pre: Value, activation: Activation, row_weights: Value | None) -> Value:
+        out = self.builder.empty((pre.shape[0], pre.shape[1] // (1 + activation.gated)), pre.dtype)
+        self.passes.activate(Activate(activation, row_weights), pre, out)
+        return out
+
+    def differentiated(
+        self,
+        a: Value,
+        b: Any,
+        sizes: Value | None,
+        step: Differentiate,
+        routing: Routing | None,
+        adapter: Any,
+    ) -> Value:
+        """The pre-activation's gradient, which takes its place if that is spare."""
+        spare = self.spec.spare or self.spec.options.recompute
+        apart = self.builder.empty(step.pre.shape, a.dtype)
+        product = Product(
+            a, as_stack(b), sizes, apart, gather=routing, epilogue=step, adapter=adapter
+        )
+        if spare and self.chooser.may_run_in_place(product):
+            product = product._replace(out=step.pre)
+        self.multiply(product)
+        return product.out
+
+    def column_sums(self, x: Value, weights: Value | None, sizes: Value | None, out: Value) -> None:
+        """Each group's sum of its weighted rows."""
+        self.chooser.multiply(rewrites.column_sums(self.shared, x, weights, sizes, out))
+
+    def multiply(self, product: Product) -> None:
+        self.chooser.multiply([product])
