@@ -92,7 +92,9 @@ class Draw(random.Random):
         options = {"precision": self.precision, "recompute": self.random() < 0.3}
         if self.random() < 0.3:
             options["grad_buffers"] = [
-                partial(through_a_buffer, w) if torch.is_tensor(w) and self.random() < 0.8 else None
+                partial(through_a_buffer, w)
+                if type(w) is torch.Tensor and self.random() < 0.8
+                else None
                 for w in (up, down)
             ]
         for name, width in (("out", down.shape[-2]), ("input_grad_out", x.shape[1])):
@@ -306,17 +308,17 @@ def run_problem(seed, arena):
             draw_router,
         ]
     )(draw)
-    inputs = [x.detach() if torch.is_tensor(x) else x for x in inputs]
+    inputs = [x.detach() if type(x) is torch.Tensor else x for x in inputs]
     wide = [
         x
         if x is None
         else x.double().clone()
-        if torch.is_tensor(x)
+        if type(x) is torch.Tensor
         else x.dequantize(draw.dtype).double()
         for x in inputs
     ]
     share = draw.choice([0, 0.5, 1, 1])
-    trained = [i for i, x in enumerate(inputs) if torch.is_tensor(x) and draw.random() < share]
+    trained = [i for i, x in enumerate(inputs) if type(x) is torch.Tensor and draw.random() < share]
     for i in trained:
         inputs[i].requires_grad_(), wide[i].requires_grad_()
     exact = reference(*wide)
