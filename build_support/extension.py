@@ -10,9 +10,13 @@ from pathlib import Path
 
 from build_support import recipes, toolchain
 
+# ccache, if the machine has it, keeps objects by content. It learns of the headers from the
+# compiler's own list, since a preprocessor's run sees only one architecture's. pip unpacks nvcc
+# anew for each build, so its date says nothing.
+_CCACHE = {"CCACHE_DEPEND": "1", "CCACHE_COMPILERCHECK": "content"}
 _RULES = """\
 rule compile
-  command = $wrapper $
+  command = $wrapper $cache $
       $compiler -std=c++17 -O3 -DNDEBUG -I$root/csrc $common $flags -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
@@ -34,7 +38,8 @@ def build() -> Path:
     (folder.path / "build.ninja").write_text(_ninja_file(folder, recipe, abi, module))
     ninja = shutil.which("ninja") or toolchain.in_wheel("ninja", "../../../bin/ninja")
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    subprocess.run([ninja, "-C", folder.path, "-j", jobs, module], check=True)
+    env = _CCACHE | dict(os.environ)
+    subprocess.run([ninja, "-C", folder.path, "-j", jobs, module], check=True, env=env)
     return folder.path / module
 
 
@@ -50,6 +55,7 @@ def _ninja_file(folder: recipes.Folder, recipe: recipes.Recipe, abi: str, module
     )
     lines = [
         "root = ../..",  # relative, so that spaces in the checkout's path do no harm
+        f"cache = {'ccache' if shutil.which('ccache') else ''}",
         f"compiler = {shlex.quote(recipe.compiler)}",
         f"common = {recipe.common} {' '.join(constants)}",
         f"link_flags = {recipe.link_flags}",

@@ -45,8 +45,8 @@ def weights(target, ratio=2, experts=(E,), hidden=H, intermediate=INTERMEDIATE):
     return [
         target.randn(*experts, ratio * intermediate, hidden, scale=max(hidden, 1) ** -0.5),
         target.randn(*experts, hidden, intermediate, scale=max(intermediate, 1) ** -0.5),
-        *target.biases(*experts, ratio * intermediate),
-        *target.biases(*experts, hidden),
+        target.randn(*experts, ratio * intermediate),
+        target.randn(*experts, hidden),
     ]
 
 

@@ -27,7 +27,7 @@ def plans(machine, call):
     found = []
 
     def planning(key, rows):
-        spec = plan.Spec(*key)
+        spec = plan.Spec(*key)._replace(overlapping=False)  # all meta tensors lie at address 0
         moved = [x and (x[0], x[1] if x[1].type == "cpu" else GPU, *x[2:]) for x in spec.operands]
         found.append(plan.choose(spec._replace(operands=tuple(moved)), rows, machine))
 

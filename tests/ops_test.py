@@ -46,7 +46,7 @@ def check(target, mode, sizes, inputs, given_sizes=None):
 
 
 def with_bias(target, mode, sizes, k, n, unused=0):
-    bias = [] if mode == "trans_a" else target.biases(len(sizes), n)
+    bias = [] if mode == "trans_a" else [target.randn(len(sizes), n)]
     return [*operands(target, mode, sizes, k, n, unused), *bias]
 
 
@@ -140,7 +140,7 @@ def test_sizes_of_either_type_anywhere(target, dtype, on_host, step):
 def test_edge_broadcast_inputs(target):
     a = target.randn(1, 16).expand(sum(SIZES), 16)
     b = target.randn(1, 16, 24).expand(len(SIZES), 16, 24)
-    check(target, "plain", SIZES, [a, b, *(x.expand(len(SIZES), 24) for x in target.biases(1, 1))])
+    check(target, "plain", SIZES, [a, b, target.randn(1, 1).expand(len(SIZES), 24)])
 
 
 @each_kernel

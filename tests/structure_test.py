@@ -1,6 +1,7 @@
 """Imports point down docs/architecture.md's table, and each folder keeps its private names."""
 
 import ast
+import re
 
 import pytest
 
@@ -42,3 +43,10 @@ def test_imports(path):
 def test_importing_the_package_leaves_dynamo_unloaded():
     run = python("-c", "import sys, grouped_gemm; print('torch._dynamo' in sys.modules)")
     assert run.stdout == "False\n", run.stderr
+
+
+@pytest.mark.parametrize("path", FILES, ids=str)
+def test_torchs_private_names_are_in_one_file(path):
+    if path.name != "private.py" and "bench" not in path.parts:
+        pattern = r"\b(?:torch|forward_ad|Tensor)(?:\.\w+)*\._[a-zA-Z]\w*|from torch\S* import _\w+"
+        assert re.findall(pattern, (ROOT / path).read_text()) == []

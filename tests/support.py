@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from grouped_gemm import plan
-from grouped_gemm.autograd._op import encode
 from grouped_gemm.backends import rules
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,7 +19,7 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 MODES = ["plain", "trans_b", "trans_a"]
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 # What the docs say that a back end lacks. Any other refusal fails its test.
-LACKS = {"grouped_mm": ("bias", "fp32 output", "1,024 experts")}
+LACKS = {"grouped_mm": ("fp32 output", "1,024 experts")}
 
 
 class Target(NamedTuple):
@@ -30,10 +29,6 @@ class Target(NamedTuple):
 
     def randn(self, *shape, scale=1.0):
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
-
-    def biases(self, *shape):
-        """One bias to pass along, or none where the back end has none."""
-        return [self.randn(*shape)] if self.has("bias") else []
 
     def has(self, feature):
         return feature not in LACKS.get(self.backend, ())
@@ -213,7 +208,8 @@ def gather_everywhere(monkeypatch, in_load):
 
 
 def opcheck(op, tensors, rows=None, **options):
-    torch.library.opcheck(op.op, (*tensors, *encode(plan.Options(**options)), True, rows))
+    encoded = op.encode(op.schedule.options(**options))
+    torch.library.opcheck(op.op, (*tensors, *encoded, True, rows, 0))
 
 
 def python(*arguments, **options):

@@ -13,4 +13,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/ccache
+          key: objects-${{ hashFiles('csrc/**', 'build_support/**') }}
+          restore-keys: objects-
       - run: .ci/run

@@ -12,14 +12,13 @@ from grouped_gemm.autograd._layer_backward import Buffers, GradBuffer, gradients
 from grouped_gemm.autograd._layer_shapes import fake_forward_into, flops
 from grouped_gemm.autograd._op import Call, Op
 from grouped_gemm.autograd._sms import reserve_sms, reserved
-from grouped_gemm.plan import LAYER_INTO, Kept, Layer, Options
+from grouped_gemm.plan import LAYER_INTO, Kept, LayerOptions
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.steps import Layer
 
 
-def layer_with_buffers(tensors: Sequence[Any], options: Options, buffers: Buffers) -> Tensor:
+def layer_with_buffers(tensors: Sequence[Any], options: LayerOptions, buffers: Buffers) -> Tensor:
     """Its arguments are checked already."""
-    defers = tuple(each is not None for each in buffers.weights)
-    options = options._replace(defers=defers, reserved_sms=reserved.sms)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         return _WithBuffers.apply(*tensors, options, buffers)
     y = _forward_into((*tensors, buffers.out), options)[0]
@@ -42,11 +41,11 @@ class _WithBuffers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *tensors, ctx.options, buffers = arguments
-        results = _forward_into.keeping((*tensors, buffers.out), ctx.options)
-        ctx.eager, ctx.buffers = True, buffers
-        _layer.save(ctx, Call(tensors, ctx.options, True, None), results)
+        y, pre, _, *kept = _forward_into.keeping((*tensors, buffers.out), ctx.options)
+        ctx.eager, ctx.buffers, ctx.reserved_sms = True, buffers, reserved.sms
+        _layer.save(ctx, Call(tensors, ctx.options, True, None, 0), (y, pre, None, *kept))
         # A new tensor in that memory, so that a buffer never holds an earlier step's graph.
-        return results[0] if buffers.out is None else buffers.out.detach()
+        return y if buffers.out is None else buffers.out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -55,7 +54,7 @@ class _WithBuffers(torch.autograd.Function):
                 "create_graph is True, but grad_buffers, out and input_grad_out have no second "
                 "derivative; expected a call without them"
             )
-        with reserve_sms(ctx.options.reserved_sms or reserved.sms):
+        with reserve_sms(ctx.reserved_sms or reserved.sms):
             grads = gradients(ctx, grad, ctx.buffers)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.autograd._product import product
-from grouped_gemm.plan import ENDED, Options
+from grouped_gemm.plan import ENDED, ProductOptions
 from grouped_gemm.quant.formats import Packing
 
 _DIFFERENTIABLE = 4  # the first of its inputs
@@ -21,7 +21,7 @@ def end(y: Tensor, residual: Tensor | None, multiplies: bool, relu: bool) -> Ten
 
 
 def _features(call: Call) -> int:
-    return Packing(*call.options.packing or ()).n
+    return Packing(*call.options.packing).n
 
 
 def _fake(call: Call) -> list[Tensor]:
@@ -38,10 +38,11 @@ def _backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     def run(*leaves: Tensor) -> Tensor:
         inputs = (leaves[free.index(i)] if i in free else x for i, x in enumerate(saved))
         a, whole_bias, residual, bias, b, *parts = inputs
-        bare = Options(None, options.backend, options.packing, trans_b=True)
+        bare = ProductOptions(None, options.backend, options.packing, trans_b=True)
         y = product((a, b, bias, None, *parts, None), bare)[0]
         y = y if whole_bias is None else y + whole_bias
-        return end(options.activation(y) if options.activation else y, residual, *options.ending)
+        y = options.activation(y) if options.activation else y
+        return end(y, residual, options.multiplies, options.relu)
 
     grads = torch.func.vjp(run, *(saved[i] for i in free))[1](grad)
     return [grads[free.index(i)] if i in free else None for i in range(_DIFFERENTIABLE)]

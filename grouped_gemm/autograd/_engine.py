@@ -4,10 +4,7 @@ from typing import Any
 
 import torch
 
-
-def is_retained() -> bool:
-    """Whether this pass leaves the graph for another."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+from grouped_gemm.runtime import private
 
 
 def wanted(ctx: Any, always: bool = False) -> tuple[bool, ...]:
@@ -18,9 +15,9 @@ def wanted(ctx: Any, always: bool = False) -> tuple[bool, ...]:
     retained, or was, is asked about, unless `always` is set.
     """
     needs = ctx.needs_input_grad
-    if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():  # a plain backward()
+    if torch.compiler.is_compiling() or private.is_plain_backward():  # a plain backward()
         return needs
-    if not (always or is_retained() or hasattr(ctx, "was_asked")):
+    if not (always or private.is_retained() or hasattr(ctx, "was_asked")):
         return needs
     ctx.was_asked = True
     nodes = (node for node, _ in ctx.next_functions if node is not None)
@@ -34,12 +31,12 @@ def accumulates(node: Any) -> bool:
 
 def has_memory(grad: object) -> bool:
     """A gradient has none if it is absent, sparse, batched or traced."""
-    return type(grad) is torch.Tensor and torch._C._has_storage(grad)
+    return type(grad) is torch.Tensor and private.has_storage(grad)
 
 
 def _will_run(node: Any) -> bool | None:
     """None for a leaf whose gradient `autograd.grad` returns."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return private.will_run(node)
     except RuntimeError:
         return None

@@ -16,10 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from grouped_gemm import plan
-from grouped_gemm.plan import Options, Schedule
+from grouped_gemm.plan import CastOptions, Schedule
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FLOATS
 
-_open: list["_Scope"] = []  # of all threads, the innermost last
+scopes: list["_Scope"] = []  # of all threads, the innermost last
 
 
 class _Scope:
@@ -32,21 +33,21 @@ class _Scope:
         """A graph may use only copies that it makes itself, on each replay."""
         return self.capturing == _is_capturing()
 
-    def copy_of(self, weight: Tensor, x: Tensor, options: Options) -> Sequence[Tensor | None]:
+    def copy_of(self, weight: Tensor, x: Tensor, options: CastOptions) -> Sequence[Tensor | None]:
         owner, views = self.owner(weight)
         # Anything else might be a buffer that compiled code fills anew.
         if not (isinstance(owner, nn.Parameter) or weight.requires_grad):
             return None, None
-        stream = torch._C._cuda_getCurrentRawStream(x.device.index) if x.is_cuda else None
+        stream = private.current_stream(x.device.index) if x.is_cuda else None
         use, kept = (views, stream, options), self.copies.setdefault(owner, {})
-        version = 0 if owner.is_inference() else owner._version
+        version = 0 if owner.is_inference() else private.version(owner)
         found = kept.get(use)
         if found is None or found[0] != version:
             with torch.no_grad():
                 kept[use] = found = version, plan.run(plan.CAST, (x, weight), options)
         return found[1]
 
-    @torch._disable_dynamo
+    @private.untraced
     def forget(self, *_: object) -> None:
         """After any optimiser's step. Neither a fused one nor FSDP2 leaves a mark on a weight."""
         for kept in list(self.copies.values()):
@@ -56,7 +57,7 @@ class _Scope:
         """The tensor that it comes from, and how."""
         if weight in self.origins:
             return self.origins[weight]
-        base = weight if weight._base is None else weight._base
+        base = weight if private.base(weight) is None else private.base(weight)
         view = weight.shape, weight.stride(), weight.storage_offset(), weight.dtype
         owner, views = self.origins.get(base, (base, ()))
         return owner, (*views, view)
@@ -68,31 +69,35 @@ def keep_fp8_weights() -> Iterator[None]:
 
     Put it around the forward and backward passes of a step's microbatches, or around the loop.
     """
-    if any(scope.is_current() and scope.thread == threading.get_ident() for scope in _open[:]):
+    if any(scope.is_current() and scope.thread == threading.get_ident() for scope in scopes[:]):
         yield
         return
-    _open.append(scope := _Scope())
+    scopes.append(scope := _Scope())
     try:
         with register_optimizer_step_post_hook(scope.forget):
             yield
     finally:
-        _open.remove(scope)
+        scopes.remove(scope)
         scope.copies.clear()
         scope.origins.clear()
 
 
-def with_copies(schedule: Schedule, tensors: Sequence[Any], options: Options) -> Sequence[Any]:
-    """An op's inputs, with the scope's copies of its weights. They may not be checked yet."""
-    x = tensors[0]
-    if not _open or options.precision != "fp8" or not _is_plain(x) or x.dim() == 0:
+def with_copies(schedule: Schedule, tensors: Sequence[Any], options: Any) -> Sequence[Any]:
+    """An op's inputs, and then the scope's copies of its weights. They may not be checked yet."""
+    x, is_fp8 = tensors[0], scopes and getattr(options, "precision", None) == "fp8"
+    if not (is_fp8 and _is_plain(x) and x.dim() and isinstance(options.backend, str | None)):
         return tensors
     inputs = list(tensors)
-    for place, copy, transposed in schedule.weights(options):
-        weight = inputs[place]
-        if (scope := _scope_of(weight)) and weight.dim() in (2, 3) and weight.dtype == x.dtype:
-            wanted = Options(backend=options.backend, trans_b=transposed, precision="fp8")
-            if weight.device == x.device and isinstance(options.backend, str | None):
-                inputs[copy : copy + 2] = scope.copy_of(weight, x, wanted)
+    for place, transposed in schedule.weights(options):
+        scope = _scope_of(weight := tensors[place])
+        if (
+            scope
+            and weight.dim() in (2, 3)
+            and (weight.dtype, weight.device) == (x.dtype, x.device)
+        ):
+            inputs += scope.copy_of(weight, x, CastOptions(options.backend, transposed))
+        else:
+            inputs += None, None
     return inputs
 
 
@@ -120,10 +125,10 @@ def note_restored(ctx: Any, *weights: Tensor) -> None:
 
 def _scope_of(weight: Any) -> _Scope | None:
     """This thread's. Autograd's threads take one that has cast this weight already."""
-    for scope in _open[::-1] if _is_plain(weight) else ():
+    for scope in scopes[::-1] if _is_plain(weight) else ():
         if scope.is_current() and (
             scope.thread == threading.get_ident()
-            or (torch._C._current_graph_task_id() != -1 and scope.owner(weight)[0] in scope.copies)
+            or (private.backward_id() != -1 and scope.owner(weight)[0] in scope.copies)
         ):
             return scope
     return None
@@ -135,4 +140,4 @@ def _is_capturing() -> bool:
 
 def _is_plain(x: Any) -> bool:
     is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-    return is_dense and x.dtype in FLOATS and not (x.is_meta or x.is_neg() or x._is_zerotensor())
+    return is_dense and x.dtype in FLOATS and not (x.is_meta or x.is_neg() or private.is_zeros(x))

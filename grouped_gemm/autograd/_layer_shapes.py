@@ -1,6 +1,7 @@
 """The shapes of the results of the layer's ops, and their FLOPs."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor
 
 from grouped_gemm import plan
 from grouped_gemm.autograd._op import Call
-from grouped_gemm.plan import Kept, Layer
+from grouped_gemm.plan import Kept, LayerOptions
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.runtime.layout import memory_order
+from grouped_gemm.steps import Layer
 
 
 def fake_forward(call: Call) -> list[Any]:
-    inputs = Layer.of(call.tensors, call.options)
+    inputs = plan.layer_of(call.tensors, call.options)
     x, ids, (outputs, intermediate) = inputs.x, inputs.ids, inputs.down.shape[-2:]
-    rows, width = x.shape[:-1] if ids is None else (ids.numel(),), inputs.up.shape[-2]
+    rows, width = _rows(call), inputs.up.shape[-2]
     kept = Kept(None if call.options.recompute else x.new_empty((*rows, width)), None)
     if inputs.up_a is not None:
         kept = kept._replace(thin=x.new_empty((*rows, inputs.up_a.shape[1])))
@@ -41,22 +43,30 @@ def fake_backward(call: Call) -> list[Any]:
         order = memory_order(like.stride())
         return torch.empty_permuted(like.shape, order, dtype=x.dtype, device=x.device)
 
-    needs = call.options.needs or ()
+    needs = call.options.needs
     return [gradient(i, call.tensors[i]) if needed else None for i, needed in enumerate(needs)]
 
 
 def fake_forward_into(call: Call) -> list[Any]:
-    y, *kept = fake_forward(call)
-    return [y if call.tensors[-1] is None else None, *kept]
+    y, pre, _, *kept = fake_forward(call)
+    return [y if call.tensors[-1] is None else None, pre, None, *kept]
 
 
 def fake_backward_into(call: Call) -> list[Any]:
-    layer, grads = Layer.of(call.tensors, call.options), fake_backward(call)
-    rows = layer.x.shape[:-1] if layer.ids is None else (layer.ids.numel(),)
-    for place, width in ((1, layer.up.shape[-2]), (2, layer.down.shape[-1])):
-        if grads[place] is not None and (call.options.defers or ())[place - 1]:
-            grads[place] = layer.x.new_empty((*rows, width))
-    return [grads[0] if call.tensors[-1] is None else None, *grads[1:], None, None]
+    layer, grads = plan.layer_of(call.tensors, call.options), fake_backward(call)
+    left: list[Tensor | None] = [None] * len(plan.Operands._fields)
+    for index, width in enumerate((layer.up.shape[-2], layer.down.shape[-1])):
+        if grads[index + 1] is not None and call.options.defers[index]:
+            grads[index + 1], left[index] = None, layer.x.new_empty((*_rows(call), width))
+    return [grads[0] if call.tensors[-1] is None else None, *grads[1:], *left]
+
+
+def _rows(call: Call) -> Sequence[int]:
+    """The leading dimensions of what lies between the two products."""
+    is_forward = isinstance(call.options, LayerOptions)
+    layer = plan.layer_of(call.tensors, call.options)
+    slots = layer.ids if is_forward else plan.kept_of(call.tensors).slots
+    return layer.x.shape[:-1] if slots is None else (slots.numel(),)
 
 
 def outer_flops(call: Call) -> int:
@@ -64,18 +74,18 @@ def outer_flops(call: Call) -> int:
 
 
 def flops(call: Call) -> int:
-    inputs = Layer.of(call.tensors, call.options)
-    rows = math.prod(inputs.x.shape[:-1] if inputs.ids is None else inputs.ids.shape)
+    inputs = plan.layer_of(call.tensors, call.options)
+    rows = math.prod(_rows(call))
     adapters = inputs.up_a, inputs.up_b, inputs.down_a, inputs.down_b
     up, down, up_a, up_b, down_a, down_b = (
         0 if weight is None else 2 * rows * math.prod(weight.shape[-2:])
         for weight in (inputs.up, inputs.down, *adapters)
     )
-    if call.options.needs is None:
+    if isinstance(call.options, LayerOptions):
         return up + down + up_a + up_b + down_a + down_b
     needs = Layer(*call.options.needs)
     through = plan.reaches_pre(needs)
-    defers_up, defers_down = call.options.defers or (False, False)
+    defers_up, defers_down = call.options.defers
     return (
         up * (needs.x + (needs.up and not defers_up) + call.options.recompute)
         + up_a * (needs.x + needs.up_a)

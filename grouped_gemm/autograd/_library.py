@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
+
+from grouped_gemm.runtime import private
 
 _LIBRARY = torch.library.Library("grouped_gemm", "FRAGMENT")
 
@@ -31,16 +30,16 @@ def define(
 
     def below_autograd(*arguments: Any) -> Any:
         # Below views too: a result that is a slice of a temporary must allow in-place changes.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with private.below_autograd():
             return op(*arguments)
 
     def under_transforms(*arguments: Any) -> Any:
         """A Function turns both modes off, but the transforms outside this one still need them."""
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        with torch.enable_grad(), private.forward_mode(True):
             return below_autograd(*arguments)
 
     def kernel(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        if private.in_forward_mode() and any(map(_has_tangent, arguments)):
             raise NotImplementedError(
                 f"grouped_gemm::{name} has no forward-mode derivative, which jvp, jacfwd and "
                 "forward_ad need; expected reverse mode"
@@ -53,8 +52,8 @@ def define(
                 f"an input requires grad, but {name} has no autograd; expected no_grad()"
             )
         # As torch's own ops do, it records itself for one of torch.func's levels at a time.
-        transformed = torch._C._are_functorch_transforms_active()
-        with enable_single_level_autograd_function() if transformed else nullcontext():
+        transformed = private.has_transforms()
+        with private.single_level() if transformed else nullcontext():
             return record(under_transforms if transformed else below_autograd, arguments)
 
     _LIBRARY.impl(name, kernel, "Autograd")
@@ -63,33 +62,29 @@ def define(
 
 def is_watched() -> bool:
     """By a mode, a transform, a tracer or the profiler."""
-    c = torch._C
-    return _is_traced() or c._is_torch_function_mode_enabled() or c._autograd._profiler_enabled()
+    return _is_traced() or private.has_function_modes() or private.is_profiled()
 
 
 def must_dispatch() -> bool:
     """Of those that watch, the profiler needs only a name, and a default device nothing."""
-    return _is_traced() or any(
-        type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()
-    )
+    return _is_traced() or not private.has_only_default_devices()
 
 
 @contextmanager
 def undispatched(name: str, tensors: Sequence[Any]) -> Iterator[None]:
     """Shows the profiler an op that does not pass through the dispatcher."""
-    record = torch._C._profiler._RecordFunctionFast(name, list(tensors))
-    with torch._C.DisableTorchFunction(), record:
+    record = private.profiled(name, list(tensors))
+    with private.without_function_modes(), record:
         yield
 
 
 def _is_traced() -> bool:
-    c = torch._C
     return bool(
         torch.compiler.is_compiling()
-        or c._len_torch_dispatch_stack()
-        or c._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or c._is_tracing()
+        or private.dispatch_modes()
+        or private.has_transforms()
+        or private.in_forward_mode()
+        or private.is_jit_tracing()
     )
 
 

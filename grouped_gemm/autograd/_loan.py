@@ -6,10 +6,10 @@ next use would overwrite. So a loan follows the memory from node to node, and gi
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from grouped_gemm.autograd import _engine
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.layout import overlaps
 
 _loans: dict[int, "_Loan"] = {}  # by address
@@ -17,7 +17,7 @@ _loans: dict[int, "_Loan"] = {}  # by address
 
 def require_free(buffer: Tensor) -> None:
     loan = _loans.get(buffer.data_ptr())
-    if loan is not None and loan.task == torch._C._current_graph_task_id():
+    if loan is not None and loan.task == private.backward_id():
         raise RuntimeError(
             "input_grad_out still holds another call's gradient, which this backward pass has not "
             "used yet; expected a buffer for each of those calls"
@@ -32,7 +32,7 @@ def lend(buffer: Tensor, node: Any) -> Tensor:
 
 class _Loan:
     def __init__(self, buffer: Tensor) -> None:
-        self.buffer, self.task = buffer, torch._C._current_graph_task_id()
+        self.buffer, self.task = buffer, private.backward_id()
         self.holders = 0  # nodes that have been given the memory, and have not run
 
     def follow(self, node: Any, grad: Any) -> Any:
@@ -58,5 +58,5 @@ class _Loan:
             _loans.pop(self.buffer.data_ptr(), None)
 
         handle = node.register_hook(pass_on)
-        torch.autograd.Variable._execution_engine.queue_callback(forget)
+        private.after_backward(forget)
         return grad

@@ -3,36 +3,41 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
-from torch.autograd.function import Function, _SingleLevelFunction
 from torch.utils.flop_counter import register_flop_formula
 
 from grouped_gemm import plan
-from grouped_gemm.autograd._fp8_copies import with_copies
+from grouped_gemm.autograd._fp8_copies import scopes, with_copies
 from grouped_gemm.autograd._library import define, is_watched, must_dispatch, undispatched
 from grouped_gemm.autograd._sms import reserve_sms, reserved
-from grouped_gemm.plan import Options, Schedule
+from grouped_gemm.plan import Schedule
+from grouped_gemm.runtime import private
 from grouped_gemm.steps import Activation
 
-# The Activation's fields, the rest of Options, and two that the op adds.
-_OPTIONS = (
-    "str? activation, str gate_order, float alpha, float? limit, float up_offset, str? backend, "
-    "int[]? packing, int[]? down_packing, bool trans_a, bool trans_b, bool accumulate, "
-    "ScalarType? dtype, int[]? order, bool[]? needs, str? move, bool owned, int experts, "
-    "str? precision, bool recompute, bool[]? defers, bool[]? ending, bool steady, int[]? rule, "
-    "float scale, int reserved_sms, bool keep, SymInt? count"
-)
+# An option's type in an op's schema. An activation comes first, and is its five fields.
+_ACTIVATION = "str? activation, str gate_order, float alpha, float? limit, float up_offset"
+_TYPES = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "str",
+    str | None: "str?",
+    torch.dtype | None: "ScalarType?",
+    tuple[bool, ...]: "bool[]",
+    tuple[int, ...] | None: "int[]?",
+}
 _NO_SCOPE = contextlib.nullcontext()
 
 
 class Call(NamedTuple):
     tensors: Sequence[Any]
-    options: Options
+    options: Any  # of the schedule's type
     keep: bool  # set when autograd records the call, which no caller can know: vmap hides
     # requires_grad, and an exported program outlives it
-    rows: Any
+    rows: Any  # where no tensor has that many
+    reserved_sms: int
 
 
 class Derivative(NamedTuple):
@@ -57,8 +62,12 @@ class Op:
         inputs = [f"Tensor? {each}" for each in schedule.inputs]
         if writes:
             inputs[-1] = f"Tensor(a!){'?' if results else ''} {schedule.inputs[-1]}"
+        kinds = get_type_hints(schedule.options)
+        self._activates = "activation" in kinds
+        inputs += [_ACTIVATION if x == "activation" else f"{_TYPES[kinds[x]]} {x}" for x in kinds]
+        inputs += ["bool keep", "SymInt? count", "int reserved_sms"]
         self.op = define(
-            f"{name}({', '.join(inputs)}, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})",
+            f"{name}({', '.join(inputs)}) -> ({', '.join(['Tensor'] * results)})",
             functools.partial(self._dispatched, self._run),
             functools.partial(self._dispatched, fake),
             derivative and self._record,
@@ -72,15 +81,12 @@ class Op:
     def __call__(
         self,
         tensors: Sequence[Any],
-        options: Options,
-        check: Any = None,
+        options: tuple[object, ...],
+        check: functools.partial[None] | None = None,
         rows: Any = None,
         spare: bool = False,
     ) -> Sequence[Any]:
         """The last three are as for plan.find."""
-        if reserved.sms:
-            fields: Any = (*(*options,)[:-1], reserved.sms)  # torch 2.6 cannot trace `_replace`
-            options = Options(*fields)
         results = None
         if not is_watched():
             results = self._eager(tensors, options, check, rows, spare)
@@ -91,21 +97,28 @@ class Op:
             return results
         if check is not None:
             check()
-        results = self.op(*tensors, *encode(options), False, rows)
+        results = self.op(*tensors, *self.encode(options), False, rows, reserved.sms)
         return [results] if self.results == 1 else results
 
-    def keeping(self, tensors: Sequence[Any], options: Options) -> Sequence[Any]:
+    def keeping(self, tensors: Sequence[Any], options: tuple[object, ...]) -> Sequence[Any]:
         """For a Function other than its own, which needs what the backward pass keeps."""
-        return self.op(*tensors, *encode(options), True, None)
+        return self.op(*tensors, *self.encode(options), True, None, reserved.sms)
+
+    def encode(self, options: tuple[Any, ...]) -> tuple[object, ...]:
+        a, *rest = options
+        if not self._activates:
+            return a, *rest
+        if a is None:
+            return None, "", 1.0, None, 0.0, *rest
+        return a.name, a.order, a.alpha, a.limit, a.up_offset, *rest
 
     def _eager(
-        self, tensors: Sequence[Any], options: Options, check: Any, rows: Any, spare: bool
-    ) -> Any:
+        self, tensors: Sequence[Any], options: Any, check: Any, rows: Any, spare: bool
+    ) -> Sequence[Any] | None:
         """The results, or None if the call needs the dispatcher after all."""
-        inputs = tensors
-        if options.precision is not None:
-            inputs = with_copies(self.schedule, tensors, options)
-        found = plan.find(self.schedule, inputs, options, None, spare, rows, check)
+        inputs = with_copies(self.schedule, tensors, options) if scopes else tensors
+        sms = reserved.sms
+        found = plan.find(self.schedule, inputs, options, None, spare, rows, check, sms)
         if found is None:
             return None
         runner, keep, addresses, leading, tokens, count = found
@@ -114,13 +127,11 @@ class Op:
         if self.derivative is None:
             return None
         run = functools.partial(runner, inputs, addresses, leading, tokens, count)
-        return self._apply(*tensors, Call(tensors, options, True, rows), run, True)
+        return self._apply(*tensors, Call(tensors, options, True, rows, sms), run, True)
 
     def _run(self, call: Call) -> Sequence[Any]:
-        tensors, options, keep, rows = call
-        if options.precision is not None:
-            tensors = with_copies(self.schedule, tensors, options)
-        return plan.run(self.schedule, tensors, options, keep, rows)
+        tensors = with_copies(self.schedule, call.tensors, call.options)
+        return plan.run(self.schedule, tensors, *call[1:])
 
     def _dispatched(self, function: Callable[[Call], Sequence[Any]], *arguments: Any) -> Any:
         """An op's result cannot be absent, so an empty tensor stands for it."""
@@ -130,7 +141,7 @@ class Op:
 
     def _record(self, op: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         def run() -> Sequence[Any]:
-            results = op(*arguments[:-2], True, arguments[-1])
+            results = op(*arguments[:-3], True, *arguments[-2:])
             return [results] if self.results == 1 else results
 
         call = self._decode(arguments)._replace(keep=True)
@@ -139,19 +150,10 @@ class Op:
 
     def _decode(self, arguments: Sequence[Any]) -> Call:
         count = len(self.schedule.inputs)
-        rest: Any = [tuple(x) if isinstance(x, list) else x for x in arguments[count + 5 : -2]]
-        options = Options(_activation(*arguments[count : count + 5]), *rest)
-        return Call(arguments[:count], options, *arguments[-2:])
-
-
-def encode(options: Options) -> tuple[Any, ...]:
-    a, *rest = options
-    fields = (
-        (None, "", 1.0, None, 0.0)
-        if a is None
-        else (a.name, a.order, a.alpha, a.limit, a.up_offset)
-    )
-    return *fields, *rest
+        fields = [tuple(x) if isinstance(x, list) else x for x in arguments[count:-3]]
+        if self._activates:
+            fields[:5] = [_activation(*fields[:5])]
+        return Call(arguments[:count], self.schedule.options(*fields), *arguments[-3:])
 
 
 @functools.lru_cache
@@ -169,9 +171,9 @@ def _recorder(name: str, derivative: Derivative) -> Callable[..., Any]:
 
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
         call, run, ctx.eager = arguments[-3:]
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with private.below_autograd():
             results = run()
-        ctx.options = call.options
+        ctx.options, ctx.reserved_sms = call.options, call.reserved_sms
         ctx.set_materialize_grads(False)
         save(ctx, call, results)
         if ctx.eager:
@@ -181,13 +183,13 @@ def _recorder(name: str, derivative: Derivative) -> Callable[..., Any]:
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         given = any(x is not None for x in grads[:count])
-        sms = ctx.options.reserved_sms
+        sms = ctx.reserved_sms
         with reserve_sms(sms) if sms else _NO_SCOPE:
             results = differentiate(ctx, *grads[:count]) if given else ()
         return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    methods["_compiled_autograd_key"] = staticmethod(Function._compiled_autograd_key)
+    methods["_compiled_autograd_key"] = staticmethod(private.compiled_autograd_key)
     # A Function less what torch adds for torch.func, whose levels reach the op one at a time.
-    function: Any = type(f"grouped_gemm_{name}", (_SingleLevelFunction,), methods)
+    function: Any = type(f"grouped_gemm_{name}", (private.SingleLevelFunction,), methods)
     return function.apply

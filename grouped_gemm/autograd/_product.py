@@ -10,7 +10,7 @@ from torch import Tensor
 from grouped_gemm.autograd._engine import wanted
 from grouped_gemm.autograd._fp8_copies import note_restored, note_saving
 from grouped_gemm.autograd._op import Call, Derivative, Op
-from grouped_gemm.plan import PRODUCT, Options, ProductInputs
+from grouped_gemm.plan import PRODUCT, ProductInputs, ProductOptions
 from grouped_gemm.quant.formats import Packing
 from grouped_gemm.runtime.layout import memory_order
 from grouped_gemm.steps import derivative
@@ -65,7 +65,7 @@ def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | Non
 
     def times(x: Tensor, y: Tensor, *parts: Any, **more: Any) -> Tensor:
         tensors = ProductInputs(x, y, None, sizes, *parts)
-        return product(tensors, Options(backend=options.backend, **more))[0]
+        return product(tensors, ProductOptions(backend=options.backend, **more))[0]
 
     if options.trans_a:
         return [

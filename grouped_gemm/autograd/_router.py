@@ -9,11 +9,11 @@ from torch import Tensor
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.backends import torch_router
 from grouped_gemm.plan import ROUTE, ROUTE_GRADIENT
-from grouped_gemm.steps import Routed, Rule
+from grouped_gemm.steps import Routed
 
 
 def _fake(call: Call) -> Routed:
-    logits, rule = call.tensors[0], Rule(*call.options.rule or ())
+    logits, rule = call.tensors[0], call.options
     slots, empty = (*logits.shape[:-1], rule.top_k), logits.new_empty
     results = [empty(slots), empty(logits.shape), empty(slots, dtype=torch.int64)]
     for kind in (logits.dtype, torch.int64) if rule.tallies else ():
@@ -26,11 +26,11 @@ def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
 
 
 def _backward(ctx: Any, *grads: Any) -> Sequence[Tensor]:
-    (logits, ids), of, rule = ctx.saved_tensors, Routed(*grads), Rule(*ctx.options.rule)
+    (logits, ids), of, rule = ctx.saved_tensors, Routed(*grads), ctx.options
     four = of.weights, of.scores, *((of.shares, of.squares) if rule.tallies else (None, None))
     if torch.is_grad_enabled():  # for a second derivative
-        return [torch_router.gradient(logits, ids, rule, ctx.options.scale, *four)]
-    return _gradient((logits, ids, *four), ctx.options)
+        return [torch_router.gradient(logits, ids, rule, *four)]
+    return _gradient((logits, ids, *four), rule)
 
 
 _COUNT = len(Routed._fields)

@@ -8,34 +8,32 @@ from torch import Tensor
 
 from grouped_gemm.autograd._engine import wanted
 from grouped_gemm.autograd._op import Call, Derivative, Op
-from grouped_gemm.plan import MOVE, SORT, MoveInputs, Options
+from grouped_gemm.plan import MOVE, SORT, MoveInputs, MoveOptions, SortOptions
 from grouped_gemm.runtime.checks import weight_dtype
 
 
 def sort_slots(ids: Tensor, experts: int, backend: str | None) -> Sequence[Tensor]:
     """Each sorted row's slot, each slot's sorted row in the shape of `ids`, and the sizes."""
-    return _sort((ids,), Options(backend=backend, experts=experts))
+    return _sort((ids,), SortOptions(experts, backend))
 
 
 def gather(
     x: Tensor, rows: Tensor, weights: Tensor | None, count: int, owned: bool, backend: str | None
 ) -> Tensor:
     """[T, H] -> [count, H]. `owned` promises that each of those rows belongs to a slot."""
-    options = Options(backend=backend, move="gather", owned=owned)
-    return _move((rows, x, None, weights), options, rows=count)[0]
+    return _move((rows, x, None, weights), MoveOptions("gather", owned, backend), rows=count)[0]
 
 
 def combine(
     x: Tensor, rows: Tensor, weights: Tensor | None, owned: bool, backend: str | None
 ) -> Tensor:
     """[count, H] -> [T, H]."""
-    return _move((rows, None, x, weights), Options(backend=backend, move="combine", owned=owned))[0]
+    return _move((rows, None, x, weights), MoveOptions("combine", owned, backend))[0]
 
 
 def dots(tokens: Tensor, ordered: Tensor, rows: Tensor, backend: str | None) -> Tensor:
     """[T, H] and [count, H] -> [T, k], in the type of the weights."""
-    options = Options(backend=backend, move="dots", owned=False)
-    return _move((rows, tokens, ordered, None), options)[0]
+    return _move((rows, tokens, ordered, None), MoveOptions("dots", False, backend))[0]
 
 
 def _fake_sort(call: Call) -> list[Tensor]:

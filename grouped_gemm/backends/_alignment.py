@@ -28,7 +28,7 @@ def gathers_b(product: Product) -> bool:
 
 def with_inputs(builder: Builder, product: Product, distinct_lines: bool = False) -> Product:
     """With a and b aligned. A stack b may stay transposed."""
-    a, b, out = product.a, product.b, product.out
+    a, b, out = product.a, product.plain, product.out
     if exchanges(product):
         a, b, out = b, a, out.mT
     a = aligned(builder, a, distinct_lines)
@@ -53,7 +53,7 @@ def with_output(builder: Builder, product: Product, usable: bool = True) -> Iter
 @contextmanager
 def with_whole_vectors(builder: Builder, product: Product) -> Iterator[Product]:
     """With K and N padded by zeros to multiples of 16 bytes."""
-    k, n, out, bias = product.a.padding, product.b.padding, product.out, product.bias
+    k, n, out, bias = product.a.padding, product.plain.padding, product.out, product.bias
     if k == n == 0:
         yield product
         return
@@ -72,7 +72,7 @@ def with_whole_vectors(builder: Builder, product: Product) -> Iterator[Product]:
     whole = grown(out, n, k) if product.trans_a else grown(out, n)
     yield product._replace(
         a=padded(product.a, k),
-        b=padded(product.b, n) if product.trans_a else padded(product.b, n, k),
+        b=padded(product.plain, n) if product.trans_a else padded(product.plain, n, k),
         bias=None if bias is None else padded(bias, n),
         out=whole,
         accumulate=False,

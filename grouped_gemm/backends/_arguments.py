@@ -7,8 +7,8 @@ from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, part
 
 
 def of_product(product: Product) -> dict[str, Any]:
-    names = "a", "sizes", "out", "bias", "trans_a", "accumulate"
-    arguments = {name: getattr(product, name) for name in names}
+    names = "a", "out", "bias", "trans_a", "accumulate"
+    arguments = {name: getattr(product, name) for name in names} | {"sizes": product.groups.sizes}
     arguments |= of_weight(product.b) if isinstance(product.b, Quantized) else {"b": product.b}
     if product.gather is not None:
         arguments |= {"slots": product.gather.slots, "top_k": product.gather.rows.shape[1]}

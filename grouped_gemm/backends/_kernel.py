@@ -56,7 +56,7 @@ class Kernel:
     gather_in_pass: Callable[[Builder, Product], Product] | None = None
 
     def is_for(self, product: Product) -> bool:
-        has_layout = product.rows in self.rows or Rows.PACKED in self.rows
+        has_layout = product.groups.layout in self.rows or Rows.PACKED in self.rows
         return product.weights is self.weights and has_layout
 
     def unfitness(self, machine: Machine, dtype: torch.dtype) -> Reason:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import runtime
+from grouped_gemm.runtime import private
 from grouped_gemm.steps import ROWS, TOKENS, Count, Launch, Value
 
 # Of the tokens, the rows and the addresses. Its device must be the current one.
@@ -36,7 +37,7 @@ def make_program(
         return allocate((size,), (1,), torch.uint8)
 
     def program(tokens: int, rows: int, addresses: list[int]) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = private.current_stream(index)
         run(index, stream, reserved_sms, tokens, rows, addresses, scratch)
 
     return program

@@ -48,8 +48,12 @@ def warn_if_slow(request: Request, product: Product, kernel: Kernel) -> None:
     machine, warn = request.machine, request.builder.warn
     if machine.is_nvidia and machine.sm == 90 and (fault := hopper.PLAIN.unavailability(machine)):
         warn(f"grouped_gemm is not using its fastest kernel, since {fault}.")
-    on_gpu = machine.is_gpu and product.sizes is not None and not product.sizes.on_host
-    if kernel.reads_sizes_on_host and on_gpu:
+    native, dtype = grouped_mm.KERNEL, product.a.dtype
+    is_blackwell = machine.is_nvidia and machine.sm // 10 == 10
+    could_serve = is_blackwell and native.is_for(product) and dtype.itemsize == 2
+    if could_serve and (fault := native.unfitness(machine, dtype)):
+        warn(f"grouped_gemm is not using this GPU's fastest kernel, 'grouped_mm': {fault}.")
+    if kernel.reads_sizes_on_host and machine.is_gpu and product.has_sizes_on_device:
         other = next(x for x in cutlass.KERNELS if x.is_for(product))
         warn(
             f"grouped_gemm is using the per-expert loop {kernel.backend!r}, which waits for the "

@@ -70,7 +70,7 @@ def _against_training(request: Request, product: Product) -> str | None:
 
 
 def _by_torch(builder: Builder, product: Product) -> None:
-    a, b, out, bias = product.a, product.b, product.out, product.bias
+    a, b, out, bias = product.a, product.plain, product.out, product.bias
     if product.trans_a:
         builder.run(_outer, a, b, out.first())
     else:
@@ -79,14 +79,14 @@ def _by_torch(builder: Builder, product: Product) -> None:
 
 def _against_operands(product: Product) -> str | None:
     """The library is called only on operands that suit it as they lie."""
-    for x in (product.a, product.b, product.out, product.bias):
+    for x in (product.a, product.plain, product.out, product.bias):
         if x is not None and not _suits(x.mT if len(x.shape) == 3 and x.is_transposed else x):
             return "an operand is not in aligned, whole vectors"
     return None if product.out.dtype == product.a.dtype else "the result has another type"
 
 
 def _by_vendor(builder: Builder, product: Product) -> None:
-    a, b, out, bias = product.a, product.b, product.out, product.bias
+    a, b, out, bias = product.a, product.plain, product.out, product.bias
     step, name = product.epilogue, blaslt.epilogue(product)
     if isinstance(step, Activate) and step.pre is None:
         return builder.run(_tuned_matmul, a, b.first(), bias and bias.first(), out, name)

@@ -7,10 +7,10 @@ from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import rules
 from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
-from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Quantized, Value, parts
+from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Layer, Quantized, Value, parts
 
 
-def refusal(request: Request, layer: Any, activation: Activation, fp8: bool) -> str | None:
+def refusal(request: Request, layer: Layer, activation: Activation, fp8: bool) -> str | None:
     (x, up, down), builder = layer[:3], request.builder
     if request.forced:
         return f"the back end is {request.forced}"
@@ -33,7 +33,7 @@ def refusal(request: Request, layer: Any, activation: Activation, fp8: bool) -> 
     return rules.against_few_slots(builder, up, layer.ids.shape[1])
 
 
-def lower(builder: Builder, layer: Any, activation: Activation, fp8: bool) -> Value:
+def lower(builder: Builder, layer: Layer, activation: Activation, fp8: bool) -> Value:
     x = alignment.aligned(builder, layer.x)
     ids, weights = map(builder.contiguous, (layer.ids, layer.weights))
     common: dict[str, Any] = {"ids": ids, "weights": weights, "casts": fp8}

@@ -1,7 +1,5 @@
 """The casts to FP8 before a product: by the kernels of fp8/cast.cuh, or by torch's ops."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ from grouped_gemm.steps import Builder, Product, Quantized, Value
 _FORMAT = FORMATS["fp8"]
 
 
-def holding(weight: Value, *parts: Any) -> Quantized:
+def holding(weight: Value, *parts: Value) -> Quantized:
     """The copy of [E, N, K] that has those values and scales."""
     return Quantized((*parts, None, None), Packing(_FORMAT.code, 0, 0, 0, 3, *weight.shape))
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
+from grouped_gemm.backends import torch_steps
 from grouped_gemm.backends._kernel import Kernel, Request
-from grouped_gemm.runtime import Machine
+from grouped_gemm.runtime import Machine, private
 from grouped_gemm.steps import Builder, Product
 
 _MAX_EXPERTS = 1023
@@ -28,9 +29,7 @@ def _unavailability(machine: Machine) -> str | None:
 
 
 def _limits(request: Request, product: Product) -> str | None:
-    if product.bias is not None:
-        return "torch's op has no bias"
-    if product.out.dtype != torch.bfloat16:
+    if product.out.dtype != torch.bfloat16 and not (product.trans_a and product.accumulate):
         return f"torch's op has no {product.out.dtype} output"
     if product.experts > _MAX_EXPERTS:
         return f"torch's op takes at most {_MAX_EXPERTS} experts, not {product.experts}"
@@ -38,6 +37,19 @@ def _limits(request: Request, product: Product) -> str | None:
 
 
 def _lower(builder: Builder, product: Product) -> None:
+    """A pass after torch's op adds the bias, or adds a weight's gradient to an fp32 buffer."""
+    out = product.out
+    if out.dtype == torch.bfloat16:
+        _multiply(builder, product._replace(bias=None))
+    else:
+        part = builder.empty(out.shape, torch.bfloat16, (0, 2, 1) if out.is_transposed else None)
+        _multiply(builder, product._replace(out=part, accumulate=False))
+        builder.copy(part, out, accumulate=True)
+    if product.bias is not None:
+        builder.run(torch_steps.add_bias, out, product.bias, product.groups.sizes)
+
+
+def _multiply(builder: Builder, product: Product) -> None:
     if builder.is_empty(product.a) or builder.is_empty(product.b):
         if not product.accumulate:
             builder.run(Tensor.zero_, product.out)
@@ -55,7 +67,7 @@ def _lower(builder: Builder, product: Product) -> None:
 
 def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor, trans_a: bool) -> Tensor:
     a, b = _with_checkable_strides(a), _with_checkable_strides(b)
-    return torch._grouped_mm(a.mT if trans_a else a, b, offs=ends)
+    return private.grouped_mm(a.mT if trans_a else a, b, ends)
 
 
 def _with_checkable_strides(x: Tensor) -> Tensor:
@@ -65,14 +77,13 @@ def _with_checkable_strides(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, (x.numel(), *x.stride()[1:]))
 
 
-KERNELS = (
-    Kernel(
-        name="grouped_mm",
-        backend="grouped_mm",
-        unavailability=_unavailability,
-        dtypes={torch.bfloat16: 90},
-        lower=_lower,
-        limits=_limits,
-        against_machine=lambda x: "it is the default only from sm_100 on" if x.sm < 100 else None,
-    ),
+KERNEL = Kernel(
+    name="grouped_mm",
+    backend="grouped_mm",
+    unavailability=_unavailability,
+    dtypes={torch.bfloat16: 90},
+    lower=_lower,
+    limits=_limits,
+    against_machine=lambda x: "it is the default only from sm_100 on" if x.sm < 100 else None,
 )
+KERNELS = (KERNEL,)

@@ -95,7 +95,7 @@ def _against_splits(request: Request, product: Product) -> str | None:
     is_whole = out.is_contiguous and out.starts_aligned and not out.padding
     if product.accumulate or not (is_whole and out.dtype == product.a.dtype):
         return "it writes whole, aligned rows of the inputs' type"
-    if not product.b.transposed or builder.is_void(product):
+    if not product.packed.transposed or builder.is_void(product):
         return "it is for a forward product"
     gains = rules.depth_splits(builder, product) > 1
     return request.against("hopper") or (None if gains else "splitting the depth gains nothing")
@@ -116,7 +116,7 @@ def _sums_columns(product: Product) -> bool:
     step = product.epilogue
     assert isinstance(step, Differentiate)
     bare = step.row_weights is None and step.scaled is None and not product.fp8
-    return product.sizes is None and bare and not step.activation.gated
+    return product.groups.is_dense and bare and not step.activation.gated
 
 
 PLAIN = Kernel(

@@ -7,7 +7,7 @@ from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import hopper, torch_steps
 from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.checks import FP8, weight_dtype
-from grouped_gemm.steps import ROWS, TOKENS, Activate, Differentiate, Routing, Value
+from grouped_gemm.steps import ROWS, TOKENS, Activate, Differentiate, Sorted, Value
 
 
 def _against_kernels(request: Request) -> str | None:
@@ -36,7 +36,7 @@ class Passes:
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype, check: bool
-    ) -> tuple[Routing, Value, Value | None]:
+    ) -> tuple[Sorted, Value, Value | None]:
         """Gives the sizes too, and the weights by row, for data of that type."""
         builder = self.builder
         slots, rows, sizes = (builder.empty(x, torch.int32) for x in ([ROWS], ids.shape, [experts]))
@@ -55,7 +55,7 @@ class Passes:
             )
         else:
             builder.run(torch_steps.sort, ids, weights, slots, rows, sizes, row_weights)
-        return Routing(slots, rows), sizes, row_weights
+        return Sorted(slots, rows), sizes, row_weights
 
     def gather(
         self, tokens: Value, rows: Value, weights: Value | None = None, owned: bool = True

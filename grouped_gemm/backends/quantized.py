@@ -12,7 +12,7 @@ from grouped_gemm.steps import Activate, Builder, Product, Quantized, Value
 
 
 def limits(request: Request, product: Product) -> str | None:
-    if product.gather is not None and product.b.packing.has_order:
+    if product.gather is not None and product.packed.packing.has_order:
         return "the weight's columns are out of order"
     if product.epilogue is None:
         return None
@@ -27,9 +27,10 @@ def limits(request: Request, product: Product) -> str | None:
 
 def with_input(builder: Builder, product: Product) -> Product:
     """With `a` aligned, and with its columns in the weight's order."""
-    a, order = product.a, product.b.parts[3]
+    a, order = product.a, product.packed.parts[3]
     if order is not None:
-        a = builder.produce(builder.empty(a.shape, a.dtype), _reorder, a, order, product.sizes)
+        sizes = product.groups.sizes
+        a = builder.produce(builder.empty(a.shape, a.dtype), _reorder, a, order, sizes)
     return product._replace(a=alignment.aligned(builder, a))
 
 

@@ -12,10 +12,9 @@ from grouped_gemm.steps import ROWS, TOKENS, Routed, Rule, Value
 _MOST_GROUPS = 64  # the kernel marks the chosen ones in one word
 
 
-def route(
-    passes: Passes, logits: Value, bias: Any, padding: Any, given: Any, rule: Rule, scale: float
-) -> Routed:
+def route(passes: Passes, rule: Rule, logits: Value, *options: Value | None) -> Routed:
     """The rows count the sequences."""
+    bias, padding, given = options
     builder, dtype, experts = passes.builder, logits.dtype, logits.shape[1]
     slots, empty = (TOKENS, rule.top_k), builder.empty
     results = [empty(slots, dtype), empty(logits.shape, dtype), empty(slots, torch.int64)]
@@ -23,28 +22,26 @@ def route(
         results += [empty((ROWS, experts), kind), empty((ROWS,), kind)]
     routed = Routed(*results)
     if not _by_kernel(passes, dtype, rule.num_groups):
-        builder.run(_route, logits, bias, padding, given, rule, scale, ROWS, *results)
+        builder.run(_route, logits, bias, padding, given, rule, ROWS, *results)
         return routed
     inputs = _contiguous(passes, logits=logits, padding=padding, given=given)
     inputs["bias"] = bias and builder.contiguous(bias, dtype)
-    builder.launch("route", **inputs, **routed._asdict(), **_of_rule(rule), scale=scale)
+    builder.launch("route", **inputs, **routed._asdict(), **_of_rule(rule))
     return routed
 
 
-def gradient(
-    passes: Passes, logits: Value, ids: Value, rule: Rule, scale: float, *grads: Any
-) -> Value:
+def gradient(passes: Passes, rule: Rule, logits: Value, ids: Value, *grads: Value | None) -> Value:
     builder = passes.builder
     out = builder.empty(logits.shape, logits.dtype)
     if not _by_kernel(passes, logits.dtype):
-        return builder.produce(out, torch_router.gradient, logits, ids, rule, scale, *grads)
+        return builder.produce(out, torch_router.gradient, logits, ids, rule, *grads)
     named = dict(zip(("weights", "scores", "shares", "squares"), grads, strict=True))
     inputs = _contiguous(passes, logits=logits, ids=ids, **named)
-    builder.launch("route_gradient", **inputs, **_of_rule(rule), scale=scale, out=out)
+    builder.launch("route_gradient", **inputs, **_of_rule(rule), out=out)
     return out
 
 
-def _of_rule(rule: Rule) -> dict[str, Any]:
+def _of_rule(rule: Rule) -> dict[str, Value | float | None]:
     """The kernels tally if they are given room for it."""
     return rule._asdict() | {"tallies": None}
 
@@ -55,11 +52,11 @@ def _by_kernel(passes: Passes, dtype: torch.dtype, groups: int = 0) -> bool:
     return not passes.builder.refused("the router's kernels", passes.refusal or reason)
 
 
-def _contiguous(passes: Passes, **values: Value | None) -> dict[str, Any]:
+def _contiguous(passes: Passes, **values: Value | None) -> dict[str, Value | float | None]:
     return {name: x and passes.builder.contiguous(x) for name, x in values.items()}
 
 
 def _route(*arguments: Any) -> None:
-    """torch_router.route's seven, and then room for its results."""
-    for out, result in zip(arguments[7:], torch_router.route(*arguments[:7]), strict=False):
+    """torch_router.route's six, and then room for its results."""
+    for out, result in zip(arguments[6:], torch_router.route(*arguments[:6]), strict=False):
         Tensor.copy_(out, result)

@@ -22,8 +22,7 @@ def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:
 
 
 def against_fp32_cutlass(request: Request, product: Product) -> str | None:
-    on_gpu = product.sizes is not None and not product.sizes.on_host
-    if product.a.dtype != torch.float32 or on_gpu or request.steady:
+    if product.a.dtype != torch.float32 or product.has_sizes_on_device or request.steady:
         return None
     return "in fp32 the library is faster, and need not wait for these sizes"
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from grouped_gemm import runtime
 from grouped_gemm.backends import fp8
 from grouped_gemm.backends._kernel import Kernel
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FLOATS
 from grouped_gemm.steps import Builder, Product, Quantized, Rows, Weights, dense_strides
 
@@ -17,7 +18,8 @@ _BLOCK = 64  # of the depth, in cuBLAS's 16-bit kernels
 
 
 def _lower(builder: Builder, product: Product) -> None:
-    b, rest = product.b, (product.a, product.sizes, product.bias, product.out, product.accumulate)
+    b, sizes = product.b, product.groups.sizes
+    rest = product.a, sizes, product.bias, product.out, product.accumulate
     if product.fp8:
         _lower(builder, wide := fp8.widened(builder, product))
         rounded = (
@@ -25,9 +27,9 @@ def _lower(builder: Builder, product: Product) -> None:
         )
         builder.copy(rounded, product.out, product.accumulate)
     elif _suits_torchs_loop(builder, product):
-        builder.produce(product.out, _torchs_loop, product.a, b, product.sizes)
+        builder.produce(product.out, _torchs_loop, product.a, b, sizes)
     elif product.trans_a:
-        builder.run(_outer_loop, product.a, b, product.sizes, product.out, product.accumulate)
+        builder.run(_outer_loop, product.a, b, sizes, product.out, product.accumulate)
     elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
         result = builder.empty(product.out.shape, product.out.dtype)
         _lower(builder, product._replace(out=result, accumulate=False))
@@ -92,8 +94,8 @@ def _suits_torchs_loop(builder: Builder, product: Product) -> bool:
 def _torchs_loop(a: Tensor, b: Tensor, sizes: Tensor) -> Tensor:
     ends = sizes.cumsum(0, dtype=torch.int32)
     if b.dim() == 2:
-        return torch._grouped_mm(a.T, b, ends)
-    out = torch._grouped_mm(a, b, ends)
+        return private.grouped_mm(a.T, b, ends)
+    out = private.grouped_mm(a, b, ends)
     if (used := ends.tolist()[-1]) < a.shape[0]:
         out[used:].zero_()
     return out

@@ -1,7 +1,5 @@
 """The router's step in torch's ops, which autograd can follow. Its kernels do the same."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,7 +10,12 @@ _FAINT = -40  # below this logit, sigmoid and softplus are exp to every bit of f
 
 
 def route(
-    logits: Tensor, bias: Any, padding: Any, given: Any, rule: Rule, scale: float, sequences: int
+    logits: Tensor,
+    bias: Tensor | None,
+    padding: Tensor | None,
+    given: Tensor | None,
+    rule: Rule,
+    sequences: int,
 ) -> Routed:
     score = SCORES[rule.score]
     scores = _scores(logits, score)
@@ -23,7 +26,7 @@ def route(
         weights = _renormalized(logits.gather(-1, places), kept, score)
     else:
         weights = scores.gather(-1, places)
-    routed = Routed(torch.where(kept, weights * scale, 0), scores, ids)
+    routed = Routed(torch.where(kept, weights * rule.scale, 0), scores, ids)
     return tally(routed, logits, score, sequences) if rule.tallies else routed
 
 
@@ -48,14 +51,14 @@ def tally(routed: Routed, logits: Tensor, score: str, sequences: int) -> Routed:
     )
 
 
-def gradient(logits: Tensor, ids: Tensor, rule: Rule, scale: float, *grads: Any) -> Tensor:
+def gradient(logits: Tensor, ids: Tensor, rule: Rule, *grads: Tensor | None) -> Tensor:
     """Of the logits, from those of the weights, scores, shares and squares. Any may be None."""
     of_weights, of_scores, of_shares, of_squares = grads
     score, (places, kept) = SCORES[rule.score], _places(ids, logits)
     of_logs = torch.zeros_like(logits)
     of_scores = of_logs if of_scores is None else of_scores
     if of_weights is not None:
-        of_weights = torch.where(kept, of_weights * scale, 0)
+        of_weights = torch.where(kept, of_weights * rule.scale, 0)
     if of_weights is not None and rule.renormalize:
         weights = _renormalized(logits.gather(-1, places), kept, score)
         of_logs = of_logs.scatter_add(-1, places, kept * _through_softmax(weights, of_weights))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.backends.sizes import host_may_check, zero_unused
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FP8, weight_dtype
 from grouped_gemm.steps import Activation, derivative
 
@@ -25,7 +26,9 @@ def sort(
     row_weights: Tensor | None,
 ) -> None:
     flat, experts = ids.flatten(), len(sizes)
-    torch._assert_async(((flat >= -1) & (flat <= experts)).all(), "an expert id is out of range")
+    private.assert_on_device(
+        ((flat >= -1) & (flat <= experts)).all(), "an expert id is out of range"
+    )
     keys, order = torch.where(flat < 0, experts, flat).int().sort(stable=True)
     count = torch.arange(len(flat), dtype=torch.int32, device=ids.device)
     rows.view(-1).scatter_(0, order, torch.where(keys < experts, count, -2 - count))
@@ -66,6 +69,17 @@ def dots(tokens: Tensor, ordered: Tensor, rows: Tensor) -> Tensor:
 def weigh(matrix: Tensor, row_weights: Tensor, sizes: Tensor | None, out: Tensor) -> None:
     weights = row_weights.unsqueeze(1)
     torch.mul(matrix, weights if sizes is None else zero_unused(weights, sizes), out=out)
+
+
+def add_bias(matrix: Tensor, bias: Tensor, sizes: Tensor) -> None:
+    """Unused rows get a row of zeros, which stands after the last expert's."""
+    rows = torch.arange(len(matrix), device=matrix.device)
+    experts = torch.searchsorted(sizes.cumsum(0), rows, right=True)
+    matrix += torch.nn.functional.pad(bias, (0, 0, 0, 1))[experts]
+
+
+def clear_unused(matrix: Tensor, sizes: Tensor) -> None:
+    matrix.copy_(zero_unused(matrix, sizes))
 
 
 def activate(activation: Activation, pre: Tensor, row_weights: Tensor | None) -> Tensor:

@@ -34,7 +34,9 @@ def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
         yield _decode_case(replace(workload, tokens=tokens * ROUTINGS), tokens, settings)
 
 
-def decoder(function: layer.Layer, inputs: layer.Inputs, tokens: int) -> Callable[[], list[Tensor]]:
+def decoder(
+    function: layer.Contender, inputs: layer.Inputs, tokens: int
+) -> Callable[[], list[Tensor]]:
     """Runs the tokens a few at a time, all from one graph."""
     batches = zip(*(t.split(tokens) for t in inputs[:3]), strict=True)
     calls = [partial(function, *batch, *inputs[3:]) for batch in batches]
@@ -61,7 +63,7 @@ def _decode_case(workload: Workload, tokens: int, settings: Settings) -> Result:
     expected = layer.reference(*layer.widened(plain))
     contenders: dict[str, Callable[[], object]] = {}
 
-    def enter(name: str, function: layer.Layer) -> None:
+    def enter(name: str, function: layer.Contender) -> None:
         replay = decoder(function, inputs, tokens)
         verify(name, [torch.cat(replay())], [expected])
         contenders[name] = replay

@@ -47,7 +47,7 @@ def _run(workload: Workload, settings: Settings) -> Iterator[Result]:
     def layers(weights: Sequence[object], backend: str | None) -> Calls:
         return [partial(moe, *batch, *weights, backend=backend) for batch in batches]
 
-    def steps(function: layer.Layer, fields: int, weights: Sequence[Tensor]) -> Calls:
+    def steps(function: layer.Contender, fields: int, weights: Sequence[Tensor]) -> Calls:
         return [Step(function, [*batch[:fields], *weights], batch[0].clone()) for batch in batches]
 
     dense = [partial(_dense_mlp, x, *expert) for x, _, _ in batches]

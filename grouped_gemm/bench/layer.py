@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     down: Tensor
 
 
-Layer = Callable[..., Tensor]  # of Inputs' fields
+Contender = Callable[..., Tensor]  # of Inputs' fields
 
 
 def make_inputs(workload: Workload, settings: Settings) -> Inputs:
@@ -62,7 +62,7 @@ def composed(*inputs: Tensor) -> Tensor:
     return moe(*inputs, activation=swiglu)
 
 
-def transformers_experts(up: Tensor) -> Layer:
+def transformers_experts(up: Tensor) -> Contender:
     """Qwen3-MoE's experts with experts_implementation="grouped_mm"."""
     from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 

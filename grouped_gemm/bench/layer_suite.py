@@ -22,7 +22,7 @@ SORTED, COMPOSED, TRANSFORMERS = "mlp, sorted rows", "composed", "transformers"
 class Step:
     """A forward and backward pass."""
 
-    function: layer.Layer
+    function: layer.Contender
     inputs: Sequence[Tensor]
     grad: Tensor
 
@@ -53,7 +53,7 @@ def run(workload: Workload, settings: Settings) -> Iterator[Result]:
     expected = routed(layer.reference).in_fp32()
     steps: dict[str, Step] = {}
 
-    def enter(name: str, function: layer.Layer) -> None:
+    def enter(name: str, function: layer.Contender) -> None:
         step = routed(function)
         verify(name, step(), expected)
         steps[name] = step

@@ -21,7 +21,7 @@ _COLD_BYTES = 2**27  # of packed copies that `linear` takes in turn, so that non
 
 def _contenders(
     inputs: layer.Inputs, settings: Settings
-) -> Iterator[tuple[str, layer.Layer, layer.Inputs, layer.Inputs]]:
+) -> Iterator[tuple[str, layer.Contender, layer.Inputs, layer.Inputs]]:
     """Each one's name, function and inputs, and the dequantised inputs of its reference."""
     yield BASELINE, moe, inputs, inputs
     for format in layer.GROUP_SIZES:

@@ -1,13 +1,13 @@
 """The vendor library's matmul itself: its epilogues, its scaled products and its algorithms."""
 
-from grouped_gemm.blaslt._call import FP8, Call, checked
+from grouped_gemm.blaslt._call import FP8, Arguments, checked
 from grouped_gemm.blaslt._matmul import algorithms, library_matmul, matmul, op
 from grouped_gemm.blaslt.epilogues import EPILOGUES, unpack_relu_mask
 
 __all__ = [
     "EPILOGUES",
     "FP8",
-    "Call",
+    "Arguments",
     "algorithms",
     "checked",
     "library_matmul",

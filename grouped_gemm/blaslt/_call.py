@@ -20,7 +20,7 @@ _NARROW = (torch.bfloat16, torch.float16, torch.float32)
 _SCALES = ("scale_a", "scale_b", "scale_out", "scale_aux")
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """In the order of SCHEMA."""
 
     a: Tensor
@@ -102,7 +102,7 @@ def checked(
     aux_amax: bool = False,
     batch_sizes: Tensor | None = None,
     algorithm: int | str | None = None,
-) -> Call:
+) -> Arguments:
     out_dtype = _check_types(a, b, out_dtype)
     inputs = {"bias": bias, "relu_aux": relu_aux, "gelu_aux": gelu_aux}
     scales = dict(zip(_SCALES, (scale_a, scale_b, scale_out, scale_aux), strict=True))
@@ -120,7 +120,7 @@ def checked(
     if named == "" or (index is not None and (type(index) is not int or not 0 <= index < 2**31)):
         raise ValueError(f"algorithm is {algorithm!r}; expected a name or an index in algorithms()")
 
-    call = Call(
+    call = Arguments(
         *(a, b, c, bias, gelu_aux if relu_aux is None else relu_aux, scale_a, scale_b, scale_out),
         *(scale_aux, batch_sizes, epilogue, float(alpha), 1.0 if beta is None else float(beta)),
         *(out_dtype, aux_dtype or _wide(out_dtype), bool(aux_amax), index, named),
@@ -136,7 +136,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
 
-def _check_scaling(call: Call) -> None:
+def _check_scaling(call: Arguments) -> None:
     dtype = call.a.dtype
     if call.aux_dtype not in FP8:
         asked = {"scale_aux": call.scale_aux, "aux_amax": call.aux_amax or None}
@@ -184,7 +184,7 @@ def _refuse_given(why: str, arguments: Mapping[str, object]) -> None:
             raise ValueError(f"{name} is given; expected none, since {why}")
 
 
-def _check_tensors(call: Call, given: dict[str, Tensor]) -> None:
+def _check_tensors(call: Arguments, given: dict[str, Tensor]) -> None:
     a, b = call.a, call.b
     types = {"relu_aux": (torch.uint8,), "c": (a.dtype, call.out_dtype)}
     if call.out_dtype in FP8:
@@ -211,7 +211,7 @@ def _check_tensors(call: Call, given: dict[str, Tensor]) -> None:
         _refuse_given("an int32 result holds the bare sums", given)
 
 
-def _check_operand_shapes(call: Call) -> list[tuple[str, int]]:
+def _check_operand_shapes(call: Arguments) -> list[tuple[str, int]]:
     """Returns the dimensions that a bias has in front of its own, unless it is shared."""
     a, b = call.a, call.b
     if call.sizes is not None:

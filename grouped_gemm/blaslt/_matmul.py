@@ -12,7 +12,7 @@ from grouped_gemm.autograd import define, is_watched
 from grouped_gemm.backends import blaslt, tuning, vendor
 from grouped_gemm.blaslt import _operands as operands
 from grouped_gemm.blaslt import _scaled as scaled
-from grouped_gemm.blaslt._call import SCHEMA, Call, checked
+from grouped_gemm.blaslt._call import SCHEMA, Arguments, checked
 
 
 def matmul(
@@ -91,13 +91,13 @@ def algorithms(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) ->
         return vendor.algorithms(library_matmul(call))
 
 
-def library_matmul(call: Call) -> vendor.Matmul:
+def library_matmul(call: Arguments) -> vendor.Matmul:
     """What the library is asked, for a call without sizes."""
     return operands.arrange(scaled.for_library(call) if call.a.element_size() == 1 else call)[0]
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    call = Call(*arguments)
+    call = Arguments(*arguments)
     _require_library(call)
     call = scaled.on_host(call)
     if _is_empty(call):
@@ -123,11 +123,11 @@ def _is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_neg() and x.data_ptr() != 0
 
 
-def _is_empty(call: Call) -> bool:
+def _is_empty(call: Arguments) -> bool:
     return call.a.shape[-2] == 0 or 0 in (*call.a.shape[:-2], *call.b.shape[:-2], call.b.shape[-1])
 
 
-def _require_library(call: Call) -> None:
+def _require_library(call: Arguments) -> None:
     machine, dtypes = runtime.machine(call.a.device), (call.a.dtype, call.b.dtype, call.out_dtype)
     if reason := blaslt.unavailability(machine) or blaslt.against_fp8(machine, *dtypes):
         raise ValueError(f"blaslt.matmul cannot run: {reason}")
@@ -136,12 +136,12 @@ def _require_library(call: Call) -> None:
 
 
 @contextmanager
-def _naming(call: Call) -> Iterator[None]:
+def _naming(call: Arguments) -> Iterator[None]:
     """Says which combination the library refused."""
     try:
         yield
     except ValueError as error:
-        named = zip(Call._fields, call, strict=True)
+        named = zip(Arguments._fields, call, strict=True)
         given = [f"{name} {x.dtype} {list(x.shape)}" for name, x in named if isinstance(x, Tensor)]
         given += [f"epilogue {call.epilogue}", f"out_dtype {call.out_dtype}"]
         given += [f"aux_dtype {call.aux_dtype}"] * ("GELU_AUX" in call.epilogue)
@@ -151,7 +151,7 @@ def _naming(call: Call) -> Iterator[None]:
 
 
 def _allocate(*arguments: Any) -> list[Tensor]:
-    call = Call(*arguments)
+    call = Arguments(*arguments)
     return [call.a.new_empty(shape, dtype=dtype) for shape, dtype in call.outputs()]
 
 

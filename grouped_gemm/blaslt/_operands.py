@@ -7,11 +7,11 @@ from torch import Tensor
 
 from grouped_gemm.backends.vendor import Finish, Matmul
 from grouped_gemm.blaslt import epilogues
-from grouped_gemm.blaslt._call import Call
+from grouped_gemm.blaslt._call import Arguments
 from grouped_gemm.runtime import layout
 
 
-def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
+def arrange(call: Arguments) -> tuple[Matmul, list[Tensor]]:
     """The library's matmul for a call that is not empty, and the outputs that it will fill."""
     a, b, batch = call.a, call.b, call.batch()
     if a.shape[-1] < 2:  # the library takes no empty matrix, and its derivatives no K = 1
@@ -60,7 +60,7 @@ def arrange(call: Call) -> tuple[Matmul, list[Tensor]]:
     return matmul, outputs if amax is None else [*outputs, amax]
 
 
-def without_a_product(call: Call) -> list[Tensor]:
+def without_a_product(call: Arguments) -> list[Tensor]:
     """The outputs of a call whose result is empty."""
     outputs = [call.a.new_zeros(shape, dtype=dtype) for shape, dtype in call.outputs()]
     if call.epilogue == "BGRADA":

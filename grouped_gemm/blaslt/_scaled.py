@@ -11,14 +11,14 @@ from torch import Tensor
 
 from grouped_gemm.backends import launch_now
 from grouped_gemm.backends.sizes import sizes_to_host
-from grouped_gemm.blaslt._call import Call
+from grouped_gemm.blaslt._call import Arguments
 from grouped_gemm.blaslt.epilogues import DEFAULT
 from grouped_gemm.runtime import layout
 
 _UNIT = 16  # of K and N
 
 
-def for_library(call: Call) -> Call:
+def for_library(call: Arguments) -> Arguments:
     """The library's part, with K contiguous in both operands, and with K and N padded."""
     k, n = call.b.shape[-2:]
     more_k, more_n = -k % _UNIT if k else _UNIT, 0 if call.extras() else -n % _UNIT
@@ -44,7 +44,7 @@ def for_library(call: Call) -> Call:
     )
 
 
-def run_experts(call: Call) -> Tensor:
+def run_experts(call: Arguments) -> Tensor:
     """for_library's call, with its sizes on the host."""
     assert call.sizes is not None
     experts, _, n = call.b.shape
@@ -57,13 +57,13 @@ def run_experts(call: Call) -> Tensor:
     return out
 
 
-def on_host(call: Call) -> Call:
+def on_host(call: Arguments) -> Arguments:
     if call.sizes is None:
         return call
     return call._replace(sizes=sizes_to_host(call.sizes, len(call.a), call.a.device, "blaslt"))
 
 
-def finish(call: Call, sums: Tensor) -> Tensor:
+def finish(call: Arguments, sums: Tensor) -> Tensor:
     """Turns the result of for_library's call into that of `call`."""
     sums = sums[..., : call.b.shape[-1]]
     if _library_finishes(call) or call.out_dtype == torch.int32:
@@ -91,7 +91,7 @@ def finish(call: Call, sums: Tensor) -> Tensor:
     return out.clamp_(-largest, largest).to(call.out_dtype)
 
 
-def _library_finishes(call: Call) -> bool:
+def _library_finishes(call: Arguments) -> bool:
     if call.a.dtype == torch.int8 or call.extras():
         return call.a.dtype != torch.int8
     bf16, fp16 = torch.bfloat16, torch.float16

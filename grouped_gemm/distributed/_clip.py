@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from grouped_gemm.runtime import private
+
 
 @torch.no_grad()
 def clip_grad_norm_(
@@ -43,7 +45,7 @@ def clip_grad_norm_(
     factor = (float(max_norm) / (total + 1e-6)).clamp(max=1)
     shards = [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
     for device in {shard.device for shard in shards}:
-        torch._foreach_mul_([x for x in shards if x.device == device], factor.to(device))
+        private.foreach_mul_([x for x in shards if x.device == device], factor.to(device))
     return total
 
 
@@ -65,7 +67,7 @@ def _norms(
     parts = [x if x.numel() else x.new_full((1,), math.inf if order < 0 else 0) for x in parts]
     wide = torch.float64 if any(x.dtype == torch.float64 for x in parts) else torch.float32
     if fused:
-        each = list(torch._foreach_norm(parts, order, wide))
+        each = list(private.foreach_norm(parts, order, wide))
     else:
         each = [torch.linalg.vector_norm(x, order, dtype=wide) for x in parts]
     norms = torch.stack([norm.to(mesh.device_type if mesh else each[0].device) for norm in each])

@@ -13,6 +13,7 @@ from grouped_gemm.distributed._exchange import Exchange, Route
 from grouped_gemm.functional import mlp
 from grouped_gemm.quant import QuantizedWeight
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime import private
 
 
 def shard_experts(layer: nn.MoE, mesh: DeviceMesh) -> nn.MoE:
@@ -58,7 +59,7 @@ class ShardedExperts(nn.Experts):
         ids = expert_ids.unsqueeze(0).flatten(0, -2).long()
         weights = expert_weights.reshape(ids.shape).to(check.weight_dtype(dtype))
         in_range = ((ids >= -1) & (ids <= self.num_experts)).all()
-        torch._assert_async(in_range, "expert_ids has an id out of range")
+        private.assert_on_device(in_range, "expert_ids has an id out of range")
 
         # A token goes to a rank once, with all of its slots. Ranks take the experts' place here.
         every_rank = torch.arange(ranks, device=x.device)

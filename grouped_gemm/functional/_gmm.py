@@ -1,7 +1,6 @@
 """gmm: one grouped product."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from grouped_gemm.autograd import note_autocast, product, product_into
 from grouped_gemm.backends.sizes import zero_unused
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
-from grouped_gemm.plan import Options, forced_backend
+from grouped_gemm.plan import ProductOptions, forced_backend
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
 
@@ -60,16 +59,15 @@ def gmm(
         function = activations.resolve(activation)
         named = function if type(function) is Activation else None
     (values, scales, zeros, order), packing = as_arguments(b)
-    options = Options(
+    options = ProductOptions(
         named,
         backend,
         packing,
-        None,
         bool(trans_a),
         bool(trans_b),
         bool(accumulate),
         out_dtype,
-        precision=precision,
+        precision,
     )
     checks = partial(_check, a, b, batch_sizes, bias, function, out, options)
     tensors = a, values, bias, batch_sizes, scales, zeros, order, out
@@ -82,7 +80,7 @@ def gmm(
     checks()
     dtype = out_dtype if out is None else out.dtype
     assert function is not None
-    options = Options(
+    options = ProductOptions(
         None, backend, packing, trans_b=bool(trans_b), dtype=dtype, precision=precision
     )
     pre = product((*tensors[:-1], None), options)[0]
@@ -98,9 +96,9 @@ def _check(
     b: Tensor,
     batch_sizes: Tensor,
     bias: Tensor | None,
-    activation: Any,
+    activation: object,
     out: Tensor | None,
-    options: Options,
+    options: ProductOptions,
 ) -> None:
     allowed = check.result_types(check.operands(a, {"a": a, "b": b, "bias": bias}))
     if check.is_packed(b) and not options.trans_b:

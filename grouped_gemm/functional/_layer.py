@@ -11,15 +11,16 @@ from torch.utils.checkpoint import checkpoint
 from grouped_gemm import autograd, plan
 from grouped_gemm.autograd import Buffers, GradBuffer
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
-from grouped_gemm.plan import Layer, Options
+from grouped_gemm.plan import LayerOptions
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.layout import overlaps
-from grouped_gemm.steps import Quantized
+from grouped_gemm.steps import Layer, Quantized
 
 
 def run(
-    checks: Callable[[Layer, Any, Options], None],
+    checks: Callable[[Layer, object, LayerOptions], None],
     layer: Layer,
     activation: ActivationLike,
     backend: str | None,
@@ -40,24 +41,22 @@ def run(
         if precision is not None:
             autograd.note_autocast(layer.up, fields[1])
             autograd.note_autocast(layer.down, fields[2])
-    x, given_up, given_down, *rest = layer
+    x, given_up, given_down, *rest, ids, sizes = layer
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
-    tensors = x, up, down, *rest, *up_parts, *down_parts
+    tensors = x, up, down, *rest, *up_parts, *down_parts, ids, sizes
     named = function if type(function) is Activation else None
-    options = Options(
-        named, backend, packing, down_packing, precision=precision, recompute=bool(recompute)
-    )
+    options = LayerOptions(named, backend, packing, down_packing, precision, bool(recompute))
     if named is not None and buffers is None:
         return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
 
     checks(layer, function, options)
     if buffers is not None:
         return _with_buffers(layer, tensors, function, options, buffers)
-    return _composed(function, options, Layer.of(tensors, options))
+    return _composed(function, options, plan.layer_of(tensors, options))
 
 
-def _composed(function: Callable[[Tensor], Tensor], options: Options, layer: Layer) -> Tensor:
+def _composed(function: Callable[[Tensor], Tensor], options: LayerOptions, layer: Layer) -> Tensor:
     def forward(*_: object) -> Tensor:
         checked = partial(_activate, function, layer.down.shape[-1])
         return plan.forward(autograd.Composed(options), layer, checked)[0]
@@ -70,15 +69,15 @@ def _composed(function: Callable[[Tensor], Tensor], options: Options, layer: Lay
     return checkpoint(forward, *tensors, use_reentrant=False)
 
 
-@torch._disable_dynamo  # torch.compiler.disable would import Dynamo with the package: 2 s
+@private.untraced
 def _with_buffers(
-    layer: Layer, tensors: Sequence[Any], function: Any, options: Options, buffers: Buffers
+    layer: Layer, tensors: Sequence[Any], function: Any, options: LayerOptions, buffers: Buffers
 ) -> Tensor:
     _check_buffers(layer, buffers)
     if options.activation is not None:
         return autograd.layer_with_buffers(tensors, options, buffers)
     run = partial(_composed, function, options)
-    return autograd.around_composed(run, Layer.of(tensors, options), buffers)
+    return autograd.around_composed(run, plan.layer_of(tensors, options), buffers)
 
 
 def buffers_of(
@@ -126,7 +125,9 @@ def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> 
     return hidden
 
 
-def check_parameters(layer: Layer, activation: Any, options: Options, grouped: bool) -> None:
+def check_parameters(
+    layer: Layer, activation: object, options: LayerOptions, grouped: bool
+) -> None:
     x, up, down, up_bias, down_bias, *_ = layer
     check.operands(x, {"x": x, "up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias})
     plan.forced_backend(options.backend)

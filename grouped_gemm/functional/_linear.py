@@ -12,7 +12,7 @@ from grouped_gemm.autograd import end, ended_product, is_watched, product
 from grouped_gemm.backends.torch_loop import may_lose_tail
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
-from grouped_gemm.plan import Options, forced_backend
+from grouped_gemm.plan import EndedOptions, ProductOptions, forced_backend
 from grouped_gemm.quant import QuantizedWeight, as_arguments
 from grouped_gemm.runtime import checks as check
 
@@ -54,8 +54,10 @@ def linear(
         inputs = x, bias if whole else None, residual, None if whole else bias
         if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)):
             buffers, packing = as_arguments(weight)
-            ending, named = (bool(multiply_residual), bool(final_relu)), cast(Any, function)
-            options = Options(named, backend, packing, ending=ending)
+            named = cast("Activation | None", function)
+            options = EndedOptions(
+                named, backend, packing, bool(multiply_residual), bool(final_relu)
+            )
             return ended_product((*inputs, *buffers), options, checks)[0]
 
     if by_torch:
@@ -68,7 +70,7 @@ def linear(
     else:
         (values, *parts), packing = as_arguments(weight)
         tensors = x, values, None if whole else bias, None, *parts, None
-        y = product(tensors, Options(fused, backend, packing, trans_b=True), checks)[0]
+        y = product(tensors, ProductOptions(fused, backend, packing, trans_b=True), checks)[0]
         y = y + bias if whole else y
     if function is not None and fused is None:
         y = function(y).to(x.dtype)
@@ -95,7 +97,7 @@ def _check(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    activation: Any,
+    activation: object,
     residual: Tensor | None,
     multiply_residual: bool,
     backend: str | None,

@@ -1,15 +1,15 @@
 """mlp: two grouped products with an activation between."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
-from grouped_gemm.plan import Layer, Options
+from grouped_gemm.plan import LayerOptions
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.steps import Layer
 
 
 def mlp(
@@ -49,7 +49,7 @@ def mlp(
     return run(_check, layer, activation, backend, precision, recompute, buffers)
 
 
-def _check(layer: Layer, activation: Any, options: Options) -> None:
+def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
     check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     x = layer.x
     if layer.sizes is not None:

@@ -1,15 +1,15 @@
 """moe: mlp with the routing around it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
 from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
-from grouped_gemm.plan import Layer, Options
+from grouped_gemm.plan import LayerOptions
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.steps import Layer
 
 
 def moe(
@@ -47,7 +47,7 @@ def adapted_moe(
     return run(_check, layer, activation, backend, precision)
 
 
-def _check(layer: Layer, activation: Any, options: Options) -> None:
+def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
     check_parameters(layer, activation, options, grouped=True)
     ids, leading = layer.ids, [("tokens", n) for n in layer.x.shape[:-1]]
     check.tensor("expert_ids", ids, check.INTEGERS)

@@ -6,6 +6,7 @@ from torch import Tensor
 from grouped_gemm.autograd import combine, dots, gather, sort_slots
 from grouped_gemm.backends.sizes import host_may_check
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime import private
 
 _TYPES = (*check.FLOATS, *check.FP8)
 
@@ -70,5 +71,7 @@ def _slots(
     if readable and len(bad := row_id_map[row_id_map >= y.shape[0]]):
         raise ValueError(f"row_id_map has {bad[0].item()}; expected -1 to {y.shape[0] - 1}")
     if not readable:
-        torch._assert_async((row_id_map < y.shape[0]).all(), "row_id_map has a row past the last")
+        private.assert_on_device(
+            (row_id_map < y.shape[0]).all(), "row_id_map has a row past the last"
+        )
     return row_id_map.clamp(-1, y.shape[0]).int().reshape(top_k, tokens).T, probs

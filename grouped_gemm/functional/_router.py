@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from grouped_gemm import autograd
 from grouped_gemm.backends import torch_router
-from grouped_gemm.plan import Options
+from grouped_gemm.plan import ProductOptions
 from grouped_gemm.runtime import checks as check
+from grouped_gemm.runtime import private
 from grouped_gemm.steps import Routed, Rule
 
 
@@ -29,7 +29,6 @@ def route(
     x: Tensor,
     weight: Tensor,
     rule: Rule,
-    scale: float,
     selection_bias: Tensor | None,
     padding_mask: Tensor | None,
     expert_ids: Tensor | None,
@@ -46,18 +45,17 @@ def route(
     # Near ties between experts are decided by bits that 16-bit logits do not have.
     dtype = torch.promote_types(x.dtype, torch.float32)
     # Our ops have no forward mode, and know no tensor subclass such as DTensor.
-    if forward_ad._current_level >= 0 or not _is_plain(x, weight):
+    if private.in_forward_mode() or not _is_plain(x, weight):
         with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.to(dtype), weight.to(dtype))
         given = selection_bias, padding, expert_ids
-        return logits, torch_router.route(logits, *given, rule, scale, sequences)
+        return logits, torch_router.route(logits, *given, rule, sequences)
     if x.dtype != weight.dtype:
         x, weight = x.to(dtype), weight.to(dtype)
-    options = Options(trans_b=True, dtype=dtype, steady=True)
+    options = ProductOptions(trans_b=True, dtype=dtype, steady=True)
     logits = autograd.product((x, weight, None, None, None, None, None, None), options)[0]
-    options = Options(rule=(*rule,), scale=float(scale))
     tensors = logits, selection_bias, padding, expert_ids
-    return logits, Routed(*autograd.route(tensors, options, rows=sequences))
+    return logits, Routed(*autograd.route(tensors, rule, rows=sequences))
 
 
 def _is_plain(*tensors: Tensor) -> bool:

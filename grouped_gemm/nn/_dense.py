@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.types import Device
 
 from grouped_gemm.functional import linear, mlp
-from grouped_gemm.nn._parameters import Layer, check_counts, describe, parameter, reset_linear
+from grouped_gemm.nn._parameters import Quantizable, check_counts, describe, parameter, reset_linear
 
 
 def fused_dense_function(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def fused_dense_gelu_dense_function(
     return mlp(input, weight1, weight2, up_bias=bias1, down_bias=bias2, activation="gelu_tanh")
 
 
-class FusedDense(Layer):
+class FusedDense(Quantizable):
     """A linear layer: `weight` [out, in] and `bias` [out]."""
 
     def __init__(
@@ -54,7 +54,7 @@ class FusedDense(Layer):
         return describe(self, "in_features", "out_features", bias=self.bias)
 
 
-class FusedDenseGeluDense(Layer):
+class FusedDenseGeluDense(Quantizable):
     """Two linear layers around a tanh GELU: `weight1`, `bias1`, `weight2`, `bias2`."""
 
     def __init__(

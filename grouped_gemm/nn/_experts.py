@@ -4,19 +4,19 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm import plan
 from grouped_gemm.functional import Activation, ActivationLike, adapted_moe, mlp, moe, resolve
 from grouped_gemm.nn._parameters import (
-    Layer,
+    Quantizable,
     check_counts,
     checked_precision,
     describe,
     parameter,
     reset_linear,
 )
+from grouped_gemm.steps import Layer
 
 
-class _Mlps(Layer):
+class _Mlps(Quantizable):
     """The parameters of one MLP, or of a stack of them."""
 
     down_proj_bias: nn.Parameter | None
@@ -120,7 +120,7 @@ class Experts(_Mlps):
             return moe(x, expert_ids, expert_weights, **self._arguments())
         (up, up_bias), (down, down_bias) = map(self._projection, self._weight_names())
         factors = [x for name in self._weight_names() for x in adapters.get(name, (None, None))]
-        layer = plan.Layer._make(
+        layer = Layer._make(
             (x, up, down, up_bias, down_bias, expert_weights, *factors, expert_ids, None)
         )
         return adapted_moe(layer, self.activation, self.precision, self.backend)

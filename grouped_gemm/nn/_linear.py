@@ -4,7 +4,7 @@ from torch.types import Device
 
 from grouped_gemm.functional import gmm
 from grouped_gemm.nn._parameters import (
-    Layer,
+    Quantizable,
     check_counts,
     checked_precision,
     describe,
@@ -13,7 +13,7 @@ from grouped_gemm.nn._parameters import (
 )
 
 
-class GroupedLinear(Layer):
+class GroupedLinear(Quantizable):
     """One nn.Linear per expert, on sorted rows: `weight` [E, out, in], `bias` [E, out]."""
 
     def __init__(

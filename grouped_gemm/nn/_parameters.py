@@ -46,7 +46,7 @@ def describe(module: nn.Module, *names: str, bias: Tensor | None) -> str:
     return ", ".join([*parts, f"precision={precision!r}"] if precision else parts)
 
 
-class Layer(nn.Module):
+class Quantizable(nn.Module):
     """A module whose weights may be quantised."""
 
     precision: str | None = None  # for a pickle that has none

@@ -87,10 +87,11 @@ class Router(nn.Module):
         """A token where padding_mask is True gets the id -1. expert_ids replays a routing."""
         groups = self.num_groups or 0, self.top_groups or 0, self.group_top_k
         score, renormalize = SCORES.index(self.score), int(bool(self.renormalize))
-        rule = Rule(score, renormalize, self.top_k, *groups, int(_balance is not None))
+        tallies = int(_balance is not None)
+        rule = Rule(score, renormalize, self.top_k, *groups, tallies, float(self.scale))
         given = self.selection_bias, padding_mask, expert_ids
         sequences = 1 if _balance is None else _balance.sequences
-        logits, routed = route(x, self.weight, rule, self.scale, *given, sequences)
+        logits, routed = route(x, self.weight, rule, *given, sequences)
         if _balance is not None:
             _balance.logits, _balance.routed = logits, routed
         return Routing(routed.ids, routed.weights, logits, routed.scores)

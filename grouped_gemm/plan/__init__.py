@@ -3,15 +3,20 @@
 from grouped_gemm.backends import forced_backend
 from grouped_gemm.plan._cache import clear, find, run
 from grouped_gemm.plan._layer import (
+    COMMON,
     DIFFERENTIABLE,
     LAYER,
     LAYER_BACKWARD,
     LAYER_BACKWARD_INTO,
     LAYER_INTO,
+    BackwardOptions,
     Kept,
-    Layer,
+    LayerOptions,
+    Operands,
     forward,
     keeps_hidden,
+    kept_of,
+    layer_of,
     reaches_pre,
 )
 from grouped_gemm.plan._plan import Plan
@@ -23,14 +28,21 @@ from grouped_gemm.plan._single import (
     OUTER,
     PRODUCT,
     SORT,
+    CastOptions,
+    EndedOptions,
     MoveInputs,
+    MoveOptions,
+    OuterOptions,
     ProductInputs,
+    ProductOptions,
+    SortOptions,
 )
-from grouped_gemm.plan._spec import Options, Schedule, Spec
+from grouped_gemm.plan._spec import Schedule, Spec
 from grouped_gemm.plan._steps import choose
 
 __all__ = [
     "CAST",
+    "COMMON",
     "DIFFERENTIABLE",
     "ENDED",
     "LAYER",
@@ -43,13 +55,20 @@ __all__ = [
     "ROUTE",
     "ROUTE_GRADIENT",
     "SORT",
+    "BackwardOptions",
+    "CastOptions",
+    "EndedOptions",
     "Kept",
-    "Layer",
+    "LayerOptions",
     "MoveInputs",
-    "Options",
+    "MoveOptions",
+    "Operands",
+    "OuterOptions",
     "Plan",
     "ProductInputs",
+    "ProductOptions",
     "Schedule",
+    "SortOptions",
     "Spec",
     "choose",
     "clear",
@@ -57,6 +76,8 @@ __all__ = [
     "forced_backend",
     "forward",
     "keeps_hidden",
+    "kept_of",
+    "layer_of",
     "reaches_pre",
     "run",
 ]

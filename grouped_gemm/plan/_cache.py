@@ -13,12 +13,14 @@ from torch import Tensor
 
 from grouped_gemm import runtime
 from grouped_gemm.plan._runner import Runner
-from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, Spec
+from grouped_gemm.plan._spec import FIXED, SLOTS, Schedule, Spec
 from grouped_gemm.plan._steps import choose
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.layout import ALIGNMENT, overlaps
 from grouped_gemm.steps import ROWS
 
 MOST_SPECS = 1024
+_OF_COPIES = (FIXED,) * 6
 _PLAIN = (Tensor, torch.nn.Parameter)
 # By Spec, with a runner for each range of row counts.
 _runners: dict[tuple[Any, ...], tuple[Runner, ...]] = {}
@@ -28,11 +30,12 @@ _lock = threading.Lock()
 def find(
     schedule: Schedule,
     tensors: Sequence[Any],
-    options: Options,
+    options: tuple[object, ...],
     keep: bool | None = None,
     spare: bool = False,
     rows: int | None = None,
-    check: Any = None,
+    check: functools.partial[None] | None = None,
+    reserved_sms: int = 0,
 ) -> tuple[Any, ...] | None:
     """The call's runner, whether it keeps, and what else the runner takes besides the tensors.
 
@@ -42,12 +45,12 @@ def find(
         keep: None for a call that has not come through torch's dispatcher. That keeps if autograd
             will record it; and gets None if a tensor is special, and so needs the dispatcher.
         rows: only needed where no tensor has that many.
-        check: a functools.partial that may raise. It runs only before planning, so it must look at
-            nothing but the Spec and the limit on rows: a hit then proves that it would pass again.
+        check: may raise. It runs only before planning, so it must look at nothing but the Spec
+            and the limit on rows: a hit then proves that it would pass again.
     """
     eager, trains, leading = keep is None, False, None
     operands: list[Any] = [None] * len(tensors)
-    addresses, each_counts = [0] * len(tensors), schedule.counts(tensors, options)
+    addresses, each_counts = [0] * len(tensors), schedule.counts(tensors, options) + _OF_COPIES
     for index, x in enumerate(tensors):
         if x is None:
             continue
@@ -76,7 +79,7 @@ def find(
     if operands[0] is None or leading is None:
         return None
 
-    out = tensors[-1] if schedule.has_out else None
+    out = tensors[last := len(schedule.inputs) - 1] if schedule.has_out else None
     key = (
         schedule,
         options,
@@ -84,11 +87,12 @@ def find(
         dims,
         keep := trains and torch.is_grad_enabled() if eager else keep,
         spare,
-        out is not None and overlaps(out, tensors[:-1]),
+        out is not None and overlaps(out, tensors[:last]),
+        reserved_sms,
         operands[0][0] is torch.float32 and runtime.allows_tf32(torch.float32),
-        torch._C._get_deterministic_algorithms(),
-        runtime.variable(b"GROUPED_GEMM_BACKEND"),
-        runtime.variable(b"CUDA_LAUNCH_BLOCKING") == b"1",
+        private.is_deterministic(),
+        private.variable(b"GROUPED_GEMM_BACKEND"),
+        private.variable(b"CUDA_LAUNCH_BLOCKING") == b"1",
         check and check.func,
     )
     tokens = leading.numel()
@@ -107,12 +111,13 @@ def find(
 def run(
     schedule: Schedule,
     tensors: Sequence[Any],
-    options: Options,
+    options: tuple[object, ...],
     keep: bool = False,
     rows: int | None = None,
+    reserved_sms: int = 0,
 ) -> list[Any]:
     """A call whose tensors are plain, and checked already."""
-    runner, _, *rest = find(schedule, tensors, options, keep, rows=rows) or ()
+    runner, _, *rest = find(schedule, tensors, options, keep, False, rows, None, reserved_sms) or ()
     return runner(tensors, *rest)
 
 

@@ -16,12 +16,12 @@ from grouped_gemm.steps import Builder, Fusion, Product, Weights
 class Chooser:
     def __init__(self, spec: Spec, rows: int, machine: Machine) -> None:
         self.builder = Builder(len(spec.operands), rows, spec.tf32, spec.deterministic, machine)
-        given, variable = spec.options.backend, os.fsdecode(spec.default_backend or b"")
+        given, variable = spec.option("backend"), os.fsdecode(spec.default_backend or b"")
         self.request = Request(
             self.builder,
             backends.forced_backend(given, variable),
             by_argument=given is not None,
-            steady=spec.options.steady,
+            steady=bool(spec.option("steady")),
             within_limit=self.builder.rows_pass(lambda rows: rows <= MAX_DIMENSION),
         )
         self.shared = Shared(spec, self.request)
@@ -48,7 +48,7 @@ class Chooser:
         product = rewrites.in_fp8(shared, product)
         kernel = self._choose(product)
         if product.weights is Weights.QUANTIZED and not (
-            product.b.transposed or kernel.sums_either_way
+            product.packed.transposed or kernel.sums_either_way
         ):
             return rewrites.in_slices(shared, product)
         if product.column_sums is not None and Fusion.COLUMN_SUMS not in kernel.fusions:
@@ -109,7 +109,7 @@ class Chooser:
         for kernel in (x for x in able if x.backend == request.forced):
             if not (reason := kernel.refusal(request, product.bare)):
                 return kernel
-        if request.by_argument or product.sizes is not None:
+        if request.by_argument or not product.groups.is_dense:
             raise ValueError(f"backend {request.forced!r} cannot run this: {reason}")
         return None
 

@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         spec, last = self.spec, self.rows[-1]
-        inputs = zip(spec.schedule.inputs, spec.values(), strict=True)
+        inputs = zip(spec.schedule.inputs, spec.values(), strict=False)
         lines = [
             f"{spec.schedule.name}({', '.join(f'{name} {x}' for name, x in inputs if x)})",
             f"  on {spec.device}, for M from {self.rows.start} to {last}",

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
 from grouped_gemm.plan._shared import Shared
-from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, Value
+from grouped_gemm.steps import Activate, Differentiate, Groups, Product, Quantized, Value
 
 
 def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
@@ -16,15 +16,16 @@ def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
         yield from epilogue_apart(shared, product)
     else:
         yield product._replace(adapter=None)
-        yield Product(*product.adapter, product.sizes, product.out, accumulate=True)
+        yield Product(*product.adapter, product.groups, product.out, accumulate=True)
 
 
 def in_fp8(shared: Shared, product: Product) -> Product:
     """If it is by a weight. A weight that is FP8 already has scales for one direction only."""
     b, dtype = product.b, product.a.dtype
-    if product.fp8 or shared.spec.options.precision is None:
+    if product.fp8 or shared.precision is None:
         return product
-    is_weight = (b.parts[0] if isinstance(b, Quantized) else b).buffer in shared.weights
+    place = (b.parts[0] if isinstance(b, Quantized) else b).buffer
+    is_weight = any(use.place == place for use in shared.uses)
     if not is_weight or any(map(shared.builder.is_empty, (product.a, b, product.out))):
         return product
     if isinstance(b, Quantized):
@@ -35,7 +36,7 @@ def in_fp8(shared: Shared, product: Product) -> Product:
 
 def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
     """A quantised weight's input gradient, over one dequantised slice of columns at a time."""
-    builder, weight, out, dtype = shared.builder, product.b, product.out, product.a.dtype
+    builder, weight, out, dtype = shared.builder, product.packed, product.out, product.a.dtype
     width, order, step = product.width, weight.parts[3], rules.slice_depth(weight)
     if order is None and width <= step:
         yield product._replace(b=quantized.dequantize(builder, weight, 0, width, dtype))
@@ -51,13 +52,13 @@ def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
         plain = quantized.dequantize(builder, weight, start, part.shape[1], dtype)
         yield product._replace(b=plain, out=part)
     if order is not None:
-        sizes = product.sizes and shared.sizes(product.sizes)
+        sizes = product.groups.sizes and shared.sizes(product.groups.sizes)
         builder.run(quantized.restore_order, sums, order, sizes, out)
 
 
 def sums_apart(shared: Shared, product: Product) -> Iterator[Product]:
     assert product.column_sums is not None
-    yield from column_sums(shared, product.a, None, None, product.column_sums)
+    yield from column_sums(shared, product.a, None, Groups(), product.column_sums)
     yield product._replace(column_sums=None)
 
 
@@ -82,7 +83,7 @@ def epilogue_apart(shared: Shared, product: Product) -> Iterator[Product]:
     assert step is not None
     if isinstance(step, Differentiate) and step.grad_bias is not None:
         yield product._replace(epilogue=step._replace(grad_bias=None))
-        yield from column_sums(shared, out, None, product.sizes, step.grad_bias)
+        yield from column_sums(shared, out, None, product.groups, step.grad_bias)
         return
     bare = step.pre if isinstance(step, Activate) else step.scaled
     if bare is None and isinstance(step, Activate) and not step.activation.gated:
@@ -110,10 +111,10 @@ def gather_apart(shared: Shared, product: Product, kernel: Kernel, refusal: Reas
 
 
 def column_sums(
-    shared: Shared, x: Value, weights: Value | None, sizes: Value | None, out: Value
+    shared: Shared, x: Value, weights: Value | None, groups: Groups[Value], out: Value
 ) -> Iterator[Product]:
     """Each group's sum of its weighted rows. A bias is the weight of an input that is always 1."""
-    if sizes is None:
+    if groups.is_dense:
         shared.passes.column_sums(x, weights, out)
         return
     column = shared.builder.empty_aligned((x.shape[0], 1), x.dtype)
@@ -121,4 +122,4 @@ def column_sums(
         shared.builder.run(Tensor.fill_, column, 1)
     else:
         shared.builder.copy(weights.unsqueeze(1), column)
-    yield Product(column, x, sizes, out.unsqueeze(1), trans_a=True)
+    yield Product(column, x, groups, out.unsqueeze(1), trans_a=True)

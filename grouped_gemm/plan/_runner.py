@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from grouped_gemm import runtime
 from grouped_gemm.backends import make_program
 from grouped_gemm.plan._plan import Plan
+from grouped_gemm.runtime import private
 from grouped_gemm.steps import ROWS, TOKENS, Count, Run, Value, dense_strides
 
 
@@ -21,7 +22,8 @@ class Runner:
         spec, device = plan.spec, plan.spec.device
         self._gpu = device.index if device.type == "cuda" else None
         self._allocate = runtime.allocator(device)
-        self._out = -1 if spec.schedule.has_out and spec.operands[-1] else None
+        last = len(spec.schedule.inputs) - 1
+        self._out = last if spec.schedule.has_out and spec.operands[last] else None
         # The last blank stays, and stands for an absent result.
         self._blanks, self._nulls = [None] * (len(plan.buffers) + 1), [0] * len(plan.buffers)
         self._outputs = [-1 if buffer is None else buffer for buffer in plan.outputs]
@@ -30,14 +32,14 @@ class Runner:
             run = _prepared(work, plan) if isinstance(work, Run) else None
             program = None
             if work and isinstance(work, list):
-                program = make_program(work, temporaries, device, spec.options.reserved_sms)
+                program = make_program(work, temporaries, device, spec.reserved_sms)
             self._stages.append((list(map(_allocation, allocates)), program, run, frees))
 
     def __call__(
         self, inputs: Sequence[Any], addresses: list[int], leading: Any, tokens: int, rows: int
     ) -> list[Any]:
         """`leading` has the tokens' dimensions, which results get too."""
-        if self._gpu is not None and self._gpu != torch._C._cuda_getDevice():
+        if self._gpu is not None and self._gpu != private.current_device():
             with torch.cuda.device(self._gpu):
                 return self(inputs, addresses, leading, tokens, rows)
         tensors = [*inputs, *self._blanks]

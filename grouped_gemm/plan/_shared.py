@@ -6,7 +6,7 @@ from grouped_gemm import backends
 from grouped_gemm.backends import Kernel, Request, fp8, sizes
 from grouped_gemm.backends.passes import Passes
 from grouped_gemm.plan._spec import Spec
-from grouped_gemm.steps import Product, Quantized, Routing, Value, as_stack
+from grouped_gemm.steps import Groups, Product, Quantized, Rows, Sorted, Value, as_stack
 
 
 class Shared:
@@ -14,22 +14,21 @@ class Shared:
         self.spec, self.request, self.builder = spec, request, request.builder
         self.passes = Passes(request)
         self.gathered: dict[Value, Value] = {}  # by the tokens
-        uses = spec.schedule.weights(spec.options)
-        self.weights = {use.place for use in uses}
-        self._copies = {(use.place, use.transposed): use.copy for use in uses}
+        self.uses = list(spec.schedule.weights(spec.options))
+        self.precision: str | None = spec.option("precision")
         self._sizes: dict[bool, Value] = {}  # by whether they are on the host
 
-    def gather(self, tokens: Value, routing: Routing | None) -> Value:
+    def gather(self, tokens: Value, routing: Sorted | None) -> Value:
         """By a pass, which later products then share."""
         if routing is not None and tokens not in self.gathered:
             self.gathered[tokens] = self.passes.gather(tokens, routing.rows)
         return self.gathered.get(tokens, tokens)
 
     def with_sizes_for(self, kernel: Kernel, product: Product) -> Product:
-        if product.sizes is None and product.rows in kernel.rows:
+        if product.groups.is_dense and Rows.DENSE in kernel.rows:
             return product
         reader = kernel.backend if kernel.reads_sizes_on_host else None
-        return product._replace(sizes=self.sizes(product.sizes, reader))
+        return product._replace(groups=Groups(self.sizes(product.groups.sizes, reader)))
 
     def sizes(self, given: Value | None, host_reader: str | None = None) -> Value:
         """A call has one set, which is moved and checked once."""
@@ -44,7 +43,7 @@ class Shared:
 
     def fp8_kernel(self, dtype: torch.dtype) -> Kernel | None:
         """If FP8 products are asked for, and any kernel can run them."""
-        return backends.fp8_kernel(self.request, dtype) if self.spec.options.precision else None
+        return backends.fp8_kernel(self.request, dtype) if self.precision else None
 
     def fp8_copy(self, weight: Value, dtype: torch.dtype) -> Quantized | None:
         """Of [E, N, K], by channel, if products of that type are to run in FP8."""
@@ -58,7 +57,8 @@ class Shared:
             given.shape[-2:],
             given.strides[-2:],
         )
-        place = self._copies.get((weight.buffer, not as_given))
-        if place is not None and inputs[place] is not None:
-            return fp8.holding(as_stack(weight), *inputs[place : place + 2])
+        copies = inputs[len(self.spec.schedule.inputs) :]
+        for use, values, scales in zip(self.uses, copies[::2], copies[1::2], strict=False):
+            if values and scales and use == (weight.buffer, not as_given):
+                return fp8.holding(as_stack(weight), values, scales)
         return fp8.cast_weight(self.builder, as_stack(weight), not kernel.reads_sizes_on_host)

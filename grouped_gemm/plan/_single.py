@@ -3,9 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from grouped_gemm.plan._spec import FIXED, SLOTS, Options, Schedule, WeightUse, weight
+import torch
+
+from grouped_gemm.backends import torch_steps
+from grouped_gemm.plan._spec import FIXED, SLOTS, Schedule, WeightUse
 from grouped_gemm.plan._steps import Steps
-from grouped_gemm.steps import ROWS, TOKENS, Ending, Product, Routing
+from grouped_gemm.steps import (
+    ROWS,
+    TOKENS,
+    Activation,
+    Ending,
+    Groups,
+    Product,
+    Sorted,
+    Value,
+    weight,
+)
+
+Results = Sequence[Value | None]
 
 
 class ProductInputs(NamedTuple):
@@ -19,6 +34,43 @@ class ProductInputs(NamedTuple):
     out: Any = None
 
 
+class ProductOptions(NamedTuple):
+    activation: Activation | None = None
+    backend: str | None = None
+    packing: tuple[int, ...] | None = None  # a Packing, if b is quantised
+    trans_a: bool = False
+    trans_b: bool = False
+    accumulate: bool = False
+    dtype: torch.dtype | None = None  # the result's
+    precision: str | None = None
+    order: tuple[int, ...] | None = None  # of the result's dimensions in memory, outermost first
+    steady: bool = False  # a dense product's row has the same bits in any batch, if ours can run it
+
+
+class EndedOptions(NamedTuple):
+    activation: Activation | None
+    backend: str | None
+    packing: tuple[int, ...] | None
+    multiplies: bool  # these two as in an Ending
+    relu: bool
+
+
+class OuterOptions(NamedTuple):
+    backend: str | None
+    accumulate: bool
+
+
+class CastOptions(NamedTuple):
+    backend: str | None
+    transposed: bool
+    precision: str = "fp8"
+
+
+class SortOptions(NamedTuple):
+    experts: int
+    backend: str | None = None
+
+
 class MoveInputs(NamedTuple):
     """A move takes two of the last three, and gives the other. Absent weights are all 1."""
 
@@ -28,40 +80,47 @@ class MoveInputs(NamedTuple):
     weights: Any
 
 
-def _product(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+class MoveOptions(NamedTuple):
+    move: str  # gather, combine or dots
+    owned: bool = True  # whether each sorted row belongs to a slot
+    backend: str | None = None
+
+
+def _product(steps: Steps, values: Sequence[Any], options: ProductOptions) -> Results:
     """Gives the result, unless `out` takes it, and the pre-activation, if it is to be kept."""
     a, b, bias, sizes, *parts, out = values
-    b = weight((b, *parts), options.packing)
+    b, groups = weight((b, *parts), options.packing), Groups(sizes)
     b = b.mT if options.trans_b else b
     dtype, pre = out.dtype if out else options.dtype or a.dtype, None
     if out and not options.activation and not steps.spec.overlapping:
-        steps.multiply(Product(a, b, sizes, out, bias, options.trans_a, options.accumulate))
+        steps.multiply(Product(a, b, groups, out, bias, options.trans_a, options.accumulate))
         return [None, None]
     if options.trans_a:
         shape = (*(sizes.shape if sizes else ()), a.shape[1], b.shape[1])
-        result = steps.outer(a, b, sizes, steps.builder.empty(shape, dtype, options.order), None)
+        result = steps.outer(a, b, groups, steps.builder.empty(shape, dtype, options.order), None)
     elif options.activation:
-        result, pre = steps.activated(a, b, sizes, bias, options.activation, dtype=dtype)
+        result, pre = steps.activated(a, b, groups, bias, options.activation, dtype=dtype)
+        if not (groups.is_dense or options.activation.keeps_zero):
+            steps.builder.run(torch_steps.clear_unused, result, sizes)
     else:
-        result = steps.product(a, b, sizes, bias, dtype)
+        result = steps.product(a, b, groups, bias, dtype)
     if out:
         steps.builder.copy(result, out, options.accumulate)
     return [None if out else result, pre]
 
 
-def _ended(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+def _ended(steps: Steps, values: Sequence[Any], options: EndedOptions) -> Results:
     a, whole_bias, residual, bias, *parts = values
-    multiplies, relu = options.ending or ()
-    ending = Ending(whole_bias, residual, multiplies, relu)
+    ending = Ending(whole_bias, residual, options.multiplies, options.relu)
     return [steps.ended(a, weight(parts, options.packing).mT, bias, options.activation, ending)]
 
 
-def _sort(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+def _sort(steps: Steps, values: Sequence[Value], options: SortOptions) -> Results:
     routing, sizes, _ = steps.sort(values[0], None, options.experts, values[0].dtype)
     return [*routing, sizes]
 
 
-def _move(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+def _move(steps: Steps, values: Sequence[Value], options: MoveOptions) -> Results:
     rows, tokens, ordered, weights = values
     if options.move == "gather":
         return [steps.passes.gather(tokens, rows, weights, options.owned)]
@@ -70,40 +129,36 @@ def _move(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
     return [steps.passes.dots(tokens, ordered, rows)]
 
 
-def _outer(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+def _outer(steps: Steps, values: Sequence[Any], options: OuterOptions) -> Results:
     """A weight's gradient into `out`. With slots, `a` holds the tokens."""
     a, b, sizes, slots, rows, out = values
-    routing = slots and Routing(*map(steps.builder.contiguous, (slots, rows)))
-    steps.outer(a, b, sizes, out, routing, options.accumulate)
+    routing = slots and Sorted(*map(steps.builder.contiguous, (slots, rows)))
+    steps.outer(a, b, Groups(sizes), out, routing, options.accumulate)
     return []
 
 
-def _cast(steps: Steps, values: Sequence[Any], options: Options) -> list[Any]:
+def _cast(steps: Steps, values: Sequence[Value], options: CastOptions) -> Results:
     """The FP8 copy of a weight, if products with that `x` would use one."""
     x, plain = values
-    copy = steps.shared.fp8_copy(plain.mT if options.trans_b else plain, x.dtype)
-    return [None, None] if copy is None else list(copy.parts[:2])
-
-
-def _weights(options: Options) -> list[WeightUse]:
-    place = ProductInputs._fields.index
-    use = WeightUse(place("b"), place("b_scales"), not options.trans_b)
-    return [] if options.trans_a else [use]
+    copy = steps.shared.fp8_copy(plain.mT if options.transposed else plain, x.dtype)
+    return [None, None] if copy is None else copy.parts[:2]
 
 
 _PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
 PRODUCT = Schedule(
     "product",
     ProductInputs._fields,
+    ProductOptions,
     lambda _, options: _TRANS_A if options.trans_a else _PLAIN,
     _product,
     has_out=True,
-    weights=_weights,
+    weights=lambda options: [] if options.trans_a else [WeightUse(1, not options.trans_b)],
 )
 _SORTED, _ROUTED = ((TOKENS, count, FIXED, ROWS, SLOTS, FIXED) for count in (TOKENS, ROWS))
 OUTER = Schedule(
     "outer",
     ("a", "b", "sizes", "slots", "rows", "out"),
+    OuterOptions,
     lambda inputs, _: _SORTED if inputs[3] is None else _ROUTED,
     _outer,
     has_out=True,
@@ -111,9 +166,12 @@ OUTER = Schedule(
 ENDED = Schedule(
     "ended_product",
     ("a", "whole_bias", "residual", "bias", "b", "b_scales", "b_zeros", "b_order"),
+    EndedOptions,
     lambda *_: (*[TOKENS] * 3, *[FIXED] * 5),
     _ended,
 )
-CAST = Schedule("cast", ("x", "weight"), lambda *_: (TOKENS, FIXED), _cast)
-SORT = Schedule("sort", ("ids",), lambda *_: (SLOTS,), _sort)
-MOVE = Schedule("move", MoveInputs._fields, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move)
+CAST = Schedule("cast", ("x", "weight"), CastOptions, lambda *_: (TOKENS, FIXED), _cast)
+SORT = Schedule("sort", ("ids",), SortOptions, lambda *_: (SLOTS,), _sort)
+MOVE = Schedule(
+    "move", MoveInputs._fields, MoveOptions, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move
+)

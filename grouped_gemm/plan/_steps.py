@@ -1,7 +1,5 @@
 """The steps that schedules are written in. Planning touches no device."""
 
-from typing import Any
-
 import torch
 
 from grouped_gemm.backends import few_slots, torch_steps
@@ -14,11 +12,15 @@ from grouped_gemm.steps import (
     ROWS,
     Activate,
     Activation,
+    Adapter,
     Differentiate,
     Ending,
+    Groups,
+    Layer,
     Product,
-    Routing,
+    Sorted,
     Value,
+    Weight,
     as_stack,
 )
 
@@ -26,7 +28,8 @@ from grouped_gemm.steps import (
 def choose(spec: Spec, rows: int, machine: Machine) -> Plan:
     """The plan for that many rows. It says for which other counts it is the same."""
     steps = Steps(spec, rows, machine)
-    return Plan.of(spec, steps.builder, spec.schedule.write(steps, spec.values(), spec.options))
+    inputs = spec.values()[: len(spec.schedule.inputs)]
+    return Plan.of(spec, steps.builder, spec.schedule.write(steps, inputs, spec.options))
 
 
 class Steps:
@@ -37,7 +40,7 @@ class Steps:
         self.builder, self.shared = self.chooser.builder, self.chooser.shared
         self.passes = self.shared.passes
 
-    def whole_layer(self, layer: Any, activation: Activation) -> Value | None:
+    def whole_layer(self, layer: Layer, activation: Activation) -> Value | None:
         """The result, if the kernels for few slots are to run all of the forward pass."""
         if layer.ids is None or self.spec.keep:
             return None
@@ -51,19 +54,19 @@ class Steps:
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
-    ) -> tuple[Routing, Value, Value | None]:
+    ) -> tuple[Sorted, Value, Value | None]:
         check = self.spec.blocking or not self.machine.is_gpu
         return self.passes.sort(ids, weights, experts, dtype, check)
 
-    def combine(self, ordered: Value, routing: Routing, row_weights: Value | None) -> Value:
+    def combine(self, ordered: Value, routing: Sorted, row_weights: Value | None) -> Value:
         return self.passes.combine(ordered, routing.rows, row_weights, by_row=True)
 
     def convert(self, x: Value, dtype: torch.dtype) -> Value:
         return self.builder.contiguous(x, dtype)
 
-    def weigh(self, x: Value, weights: Value, sizes: Value | None, dtype: torch.dtype) -> Value:
+    def weigh(self, x: Value, weights: Value, groups: Groups[Value], dtype: torch.dtype) -> Value:
         out = x if x.dtype == dtype else self.builder.empty(x.shape, dtype)
-        self.builder.run(torch_steps.weigh, x, weights, sizes, out)
+        self.builder.run(torch_steps.weigh, x, weights, groups.sizes, out)
         return out
 
     def gradient_of(self, x: Value, dtype: torch.dtype) -> Value:
@@ -73,22 +76,22 @@ class Steps:
     def product(
         self,
         a: Value,
-        b: Any,
-        sizes: Value | None,
+        b: Weight,
+        groups: Groups[Value],
         bias: Value | None = None,
         dtype: torch.dtype | None = None,
-        routing: Routing | None = None,
-        adapter: Any = None,
+        routing: Sorted | None = None,
+        adapter: Adapter | None = None,
         out: Value | None = None,
     ) -> Value:
         shape = ROWS if routing else a.shape[0], b.shape[-1]
         out = out or self.builder.empty(shape, dtype or a.dtype)
         bias = bias and as_stack(bias, 2)
-        self.multiply(Product(a, as_stack(b), sizes, out, bias, gather=routing, adapter=adapter))
+        self.multiply(Product(a, as_stack(b), groups, out, bias, gather=routing, adapter=adapter))
         return out
 
     def ended(
-        self, a: Value, b: Any, bias: Value | None, activation: Activation | None, ending: Ending
+        self, a: Value, b: Weight, bias: Value | None, activation: Activation | None, ending: Ending
     ) -> Value:
         """A dense product, of which nothing is kept."""
         builder, gated = self.builder, activation is not None and activation.gated
@@ -96,51 +99,52 @@ class Steps:
         whole_bias, residual = (x and builder.flat(x) for x in ending[:2])
         ending = ending._replace(whole_bias=whole_bias, residual=residual)
         step, bias = Activate(activation) if activation else None, bias and as_stack(bias, 2)
-        self.multiply(Product(a, as_stack(b), None, out, bias, epilogue=step, ending=ending))
+        self.multiply(Product(a, as_stack(b), Groups(), out, bias, epilogue=step, ending=ending))
         return out
 
     def low_rank(
-        self, a: Value, b: Value, sizes: Value | None, routing: Routing | None = None
+        self, a: Value, b: Value, groups: Groups[Value], routing: Sorted | None = None
     ) -> Value:
         """The product by one of an adapter's factors, which is never in FP8."""
-        return self.product(a, b, sizes, routing=routing)
+        return self.product(a, b, groups, routing=routing)
 
     def outer(
         self,
         a: Value,
         b: Value,
-        sizes: Value | None,
+        groups: Groups[Value],
         out: Value,
-        routing: Routing | None,
+        routing: Sorted | None,
         accumulate: bool = False,
         column_sums: Value | None = None,
     ) -> Value:
         """`column_sums` receives a's, if the product is dense."""
-        product = Product(a, b, sizes, as_stack(out), None, True, accumulate, routing)
+        product = Product(a, b, groups, as_stack(out), None, True, accumulate, routing)
         self.multiply(product._replace(column_sums=column_sums))
         return out
 
     def activated(
         self,
         a: Value,
-        b: Any,
-        sizes: Value | None,
+        b: Weight,
+        groups: Groups[Value],
         bias: Value | None,
         activation: Activation,
         row_weights: Value | None = None,
-        routing: Routing | None = None,
-        adapter: Any = None,
+        routing: Sorted | None = None,
+        adapter: Adapter | None = None,
         dtype: torch.dtype | None = None,
+        recompute: bool = False,
     ) -> tuple[Value, Value | None]:
         """Gives the pre-activation too, if it is to be kept."""
         rows, width, dtype = ROWS if routing else a.shape[0], b.shape[-1], dtype or a.dtype
         out = self.builder.empty((rows, width // (1 + activation.gated)), dtype)
-        keeps = self.spec.keep and not self.spec.options.recompute
+        keeps = self.spec.keep and not recompute
         pre = self.builder.empty((rows, width), dtype) if keeps else None
         step, bias = Activate(activation, row_weights, pre), bias and as_stack(bias, 2)
         self.multiply(
             Product(
-                a, as_stack(b), sizes, out, bias, gather=routing, epilogue=step, adapter=adapter
+                a, as_stack(b), groups, out, bias, gather=routing, epilogue=step, adapter=adapter
             )
         )
         return out, pre
@@ -153,26 +157,28 @@ class Steps:
     def differentiated(
         self,
         a: Value,
-        b: Any,
-        sizes: Value | None,
+        b: Weight,
+        groups: Groups[Value],
         step: Differentiate,
-        routing: Routing | None,
-        adapter: Any,
+        routing: Sorted | None,
+        adapter: Adapter | None,
+        spare: bool,
     ) -> Value:
         """The pre-activation's gradient, which takes its place if that is spare."""
-        spare = self.spec.spare or self.spec.options.recompute
         apart = self.builder.empty(step.pre.shape, a.dtype)
         product = Product(
-            a, as_stack(b), sizes, apart, gather=routing, epilogue=step, adapter=adapter
+            a, as_stack(b), groups, apart, gather=routing, epilogue=step, adapter=adapter
         )
         if spare and self.chooser.may_run_in_place(product):
             product = product._replace(out=step.pre)
         self.multiply(product)
         return product.out
 
-    def column_sums(self, x: Value, weights: Value | None, sizes: Value | None, out: Value) -> None:
+    def column_sums(
+        self, x: Value, weights: Value | None, groups: Groups[Value], out: Value
+    ) -> None:
         """Each group's sum of its weighted rows."""
-        self.chooser.multiply(rewrites.column_sums(self.shared, x, weights, sizes, out))
+        self.chooser.multiply(rewrites.column_sums(self.shared, x, weights, groups, out))
 
     def multiply(self, product: Product) -> None:
         self.chooser.multiply([product])

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from grouped_gemm.quant import _cuts
+from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FLOATS, is_packed
+from grouped_gemm.runtime.private import tree_leaves, tree_map
 
 _HANDLERS: dict[str, Callable[..., Any]] = {}
 
@@ -20,17 +21,17 @@ def dispatch(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     if op.is_view and torch.is_inference_mode_enabled() and not arguments[0].is_inference():
         with torch.inference_mode(False):  # a view is an inference tensor only if its base is
             return dispatch(op, arguments, options)
-    handler = _HANDLERS.get(op._schema.name)
+    handler = _HANDLERS.get(private.schema(op).name)
     result = handler(op, *arguments, **options) if handler else NotImplemented
-    if result is NotImplemented and op.is_view | (op._schema.name == "aten::to"):
+    if result is NotImplemented and op.is_view | (private.schema(op).name == "aten::to"):
         result = op.decompose(*arguments, **options)  # under inference_mode they come whole
     if result is not NotImplemented:
         return result
-    for place, parameter in enumerate(op._schema.arguments):
+    for place, parameter in enumerate(private.schema(op).arguments):
         given = arguments[place] if place < len(arguments) else options.get(parameter.name)
         writes = op.namespace == "c10d" or (parameter.alias_info and parameter.alias_info.is_write)
         if writes and any(map(is_packed, tree_leaves(given))):
-            raise frozen(op._schema.name)
+            raise frozen(private.schema(op).name)
     arguments, options = tree_map(_plain, (arguments, options))
     return op(*arguments, **options)
 
@@ -129,7 +130,7 @@ def _copy(op: Any, target: Any, source: Any, *_: Any) -> Any:
 def _transpose(op: Any, weight: Any, *arguments: Any) -> Any:
     count = weight.dim()
     dims = [dim % count for dim in tree_leaves(arguments or (0, 1))]
-    if op._schema.name == "aten::permute":
+    if private.schema(op).name == "aten::permute":
         exchanges = dims == [*range(count - 2), count - 1, count - 2]
     else:
         exchanges = sorted(dims) == [count - 2, count - 1]
@@ -225,8 +226,7 @@ def _collective(op: Any, *arguments: Any, **options: Any) -> Any:
 def _all_gather(op: Any, weight: Any, ranks: int, group: Any) -> Any:
     if not _cuts.can_cut(weight):
         return NotImplemented
-    wait = torch.ops._c10d_functional.wait_tensor
-    parts = [wait(op(x, ranks, group)) for x in weight.packed()[:4] if x is not None]
+    parts = [private.wait(op(x, ranks, group)) for x in weight.packed()[:4] if x is not None]
     return _cuts.gathered(weight, parts, len(weight), ranks)
 
 

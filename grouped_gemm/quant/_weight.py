@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from grouped_gemm.quant import _cuts, _given, _ops, _stored
 from grouped_gemm.quant.formats import PARTS, Packed, Packing
+from grouped_gemm.runtime import private
 
 # The attributes that hold the parts. A tensor has a `values` of its own.
 _INNER = ("packed_values", *PARTS[1:])
@@ -43,7 +44,7 @@ class QuantizedWeight(Tensor):
     """
 
     _is_param = is_packed = True
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     packed_values: Tensor
     scale_bits: Tensor
@@ -313,7 +314,7 @@ def _make(
     with torch.inference_mode(parts[0].is_inference()):
         weight = cast(
             QuantizedWeight,
-            Tensor._make_wrapper_subclass(
+            private.make_wrapper(
                 QuantizedWeight, tuple(shape), dtype=dtype, device=parts[0].device
             ),
         )

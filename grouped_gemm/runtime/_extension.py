@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from grouped_gemm.runtime import constants
+from grouped_gemm.runtime import constants, private
 
 
 @functools.cache
@@ -29,8 +28,8 @@ def kernels() -> ModuleType:
 
 def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:
     """Calls a compiled function on that GPU, and on torch's current stream there."""
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    if device == torch._C._cuda_getDevice():
+    stream = private.current_stream(device)
+    if device == private.current_device():
         return function(device, stream, *arguments)
     with torch.cuda.device(device):
         return function(device, stream, *arguments)
@@ -38,15 +37,11 @@ def call(function: Callable[..., Any], device: int, *arguments: object) -> Any:
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """A function of a shape, strides and a type. On a GPU, that must be the current one."""
-    if device.type == "cuda":  # Inductor's, which costs the host a third of what torch.empty does
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        return private.empty_on_gpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
-
-
-# The environment as it is now, in bytes. os.environ takes a microsecond to find a name unset.
-variable = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:

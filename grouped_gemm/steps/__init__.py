@@ -2,18 +2,22 @@
 
 from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
 from grouped_gemm.steps._builder import Builder, Launch, Run
+from grouped_gemm.steps._groups import Groups, Rows
+from grouped_gemm.steps._layer import Layer
 from grouped_gemm.steps._router import SCORES, Routed, Rule
 from grouped_gemm.steps._steps import (
     Activate,
+    Adapter,
     Differentiate,
     Ending,
     Fusion,
     Product,
     Quantized,
-    Routing,
-    Rows,
+    Sorted,
+    Weight,
     Weights,
     as_stack,
+    weight,
 )
 from grouped_gemm.steps._value import ROWS, TOKENS, Count, Value, dense_strides
 
@@ -24,23 +28,28 @@ __all__ = [
     "TOKENS",
     "Activate",
     "Activation",
+    "Adapter",
     "Builder",
     "Count",
     "Differentiate",
     "Ending",
     "Fusion",
+    "Groups",
     "Launch",
+    "Layer",
     "Product",
     "Quantized",
     "Routed",
-    "Routing",
     "Rows",
     "Rule",
     "Run",
+    "Sorted",
     "Value",
+    "Weight",
     "Weights",
     "as_stack",
     "dense_strides",
     "derivative",
     "parts",
+    "weight",
 ]

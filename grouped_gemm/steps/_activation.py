@@ -57,6 +57,10 @@ class Activation:
     def gated(self) -> bool:
         return self.name in _GATES
 
+    @property
+    def keeps_zero(self) -> bool:
+        return not self(torch.zeros(2, device="cpu")).any()
+
     def __call__(self, x: Tensor) -> Tensor:
         if not self.gated:
             return self._function(x)

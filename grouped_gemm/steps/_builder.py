@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.runtime import Machine, layout
-from grouped_gemm.steps._steps import Product
+from grouped_gemm.steps._steps import Product, Weight
 from grouped_gemm.steps._value import Count, Value, dense_strides
 
 _MOST_ROWS = 2**62
@@ -27,8 +27,8 @@ class Launch(NamedTuple):
 class Run(NamedTuple):
     """A call of torch's ops. The function gets a tensor for a Value, and a number for a Count."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
     result: Value | None = None  # the buffer that it returns
 
     @property
@@ -61,7 +61,7 @@ class Builder:
         ]
         return answer
 
-    def is_empty(self, value: Any) -> bool:
+    def is_empty(self, value: Weight) -> bool:
         varies = any(isinstance(size, Count) for size in value.shape)
         return 0 in value.shape or (varies and self.rows_pass(lambda rows: rows == 0))
 
@@ -69,7 +69,7 @@ class Builder:
         return self.is_empty(product.out) or product.depth == 0 or self.is_empty(product.b)
 
     def empty(
-        self, shape: Sequence[Any], dtype: torch.dtype, order: Sequence[int] | None = None
+        self, shape: Sequence[int | Count], dtype: torch.dtype, order: Sequence[int] | None = None
     ) -> Value:
         index = self.inputs + len(self.buffers)
         self.buffers[index] = Value(index, dtype, tuple(shape), dense_strides(shape, order))

@@ -6,7 +6,7 @@ SCORES = ("softmax", "sigmoid", "sqrt_softplus")  # as in csrc/routing/router.hp
 
 
 class Rule(NamedTuple):
-    """nn.Router's options, as integers."""
+    """nn.Router's options, as numbers."""
 
     score: int  # its place in SCORES
     renormalize: int
@@ -15,6 +15,7 @@ class Rule(NamedTuple):
     top_groups: int
     group_top_k: int
     tallies: int  # whether the losses' sums are wanted
+    scale: float  # of the weights
 
 
 class Routed(NamedTuple):

@@ -1,11 +1,13 @@
 """A product, with the steps before and after it that a back end may fuse."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from grouped_gemm.quant.formats import Packing
 from grouped_gemm.steps._activation import Activation
+from grouped_gemm.steps._groups import Groups
 from grouped_gemm.steps._value import Value
 
 
@@ -13,13 +15,6 @@ class Weights(enum.Enum):
     PLAIN = "plain"
     QUANTIZED = "quantised"  # by 16-bit rows
     FP8 = "FP8"  # by rows that are cast to it
-
-
-class Rows(enum.Flag):
-    """Where each group's rows lie."""
-
-    DENSE = enum.auto()  # all are one group
-    PACKED = enum.auto()  # one group after another, by their sizes
 
 
 class Fusion(enum.Flag):
@@ -55,7 +50,17 @@ class Quantized:
         return (count, k, n) if self.transposed else (count, n, k)
 
 
-class Routing(NamedTuple):
+Weight = Value | Quantized
+_Stack = TypeVar("_Stack", bound=Weight | None)
+Adapter = tuple[Value, Value]  # [M, r] and [E, r, N], whose product is added
+
+
+def weight(parts: Sequence[Any], packing: tuple[int, ...] | None) -> Any:
+    """From an op's four arguments for it, of which a plain weight takes the first."""
+    return parts[0] if packing is None else Quantized(tuple(parts), Packing(*packing))
+
+
+class Sorted(NamedTuple):
     """What the sort gives. csrc/routing/routing.hpp says how `rows` marks dropped slots."""
 
     slots: Any  # [M], each sorted row's
@@ -80,7 +85,7 @@ class Differentiate(NamedTuple):
     pre: Value
     row_weights: Value | None = None
     addend: Value | None = None  # [M, 1]
-    rows: Value | None = None  # Routing's
+    rows: Value | None = None  # Sorted's
     scaled: Value | None = None  # s A
     grad_weights: Value | None = None  # sum(G A) + addend; by slot if `rows` is given
     grad_bias: Value | None = None  # each group's column sums of `out`
@@ -105,15 +110,15 @@ class Product(NamedTuple):
     """
 
     a: Value
-    b: Any  # a Value, or a Quantized
-    sizes: Value | None  # None makes all rows one group
+    b: Weight
+    groups: Groups[Value]
     out: Value
     bias: Value | None = None
     trans_a: bool = False
     accumulate: bool = False
-    gather: Routing | None = None  # with it, `a` holds the tokens
+    gather: Sorted | None = None  # with it, `a` holds the tokens
     epilogue: Activate | Differentiate | None = None
-    adapter: tuple[Value, Value] | None = None  # [M, r] and [E, r, N], whose product is added
+    adapter: Adapter | None = None
     ending: Ending | None = None
     column_sums: Value | None = None  # [K], which receives a's, if trans_a and the product is dense
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
@@ -123,7 +128,7 @@ class Product(NamedTuple):
         """A forward pass has checked this. But `Module.to` changes what that pass has saved."""
         a, b, step = self.a, self.b, self.epilogue
         fits = self.trans_a or self.depth == b.shape[-2]
-        fits &= self.sizes is None or self.sizes.shape[0] == self.experts
+        fits &= not (sizes := self.groups.sizes) or sizes.shape[0] == self.experts
         if isinstance(step, Differentiate):
             fits &= step.pre.shape[1] == self.width * (1 + step.activation.gated)
         for x in (b, self.bias):
@@ -140,8 +145,18 @@ class Product(NamedTuple):
         return Weights.PLAIN
 
     @property
-    def rows(self) -> Rows:
-        return Rows.DENSE if self.sizes is None else Rows.PACKED
+    def has_sizes_on_device(self) -> bool:
+        return self.groups.sizes is not None and not self.groups.sizes.on_host
+
+    @property
+    def plain(self) -> Value:
+        assert isinstance(self.b, Value)
+        return self.b
+
+    @property
+    def packed(self) -> Quantized:
+        assert isinstance(self.b, Quantized)
+        return self.b
 
     @property
     def fusions(self) -> Fusion:
@@ -182,6 +197,6 @@ class Product(NamedTuple):
         return self.b.shape[-1]
 
 
-def as_stack(x: Any, dims: int = 3) -> Any:
+def as_stack(x: _Stack, dims: int = 3) -> _Stack:
     """A dense weight or bias as a stack of one."""
-    return x if len(x.shape) == dims else x.unsqueeze(0)
+    return cast(_Stack, x.unsqueeze(0)) if isinstance(x, Value) and len(x.shape) < dims else x

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from grouped_gemm.blaslt import Call, epilogues, unpack_relu_mask
+from grouped_gemm.blaslt import Arguments, epilogues, unpack_relu_mask
 from grouped_gemm.tune.shapes import Shape
 
 
@@ -39,7 +39,7 @@ def arguments(shape: Shape, device: torch.device) -> dict[str, Any]:
     return given
 
 
-def expected(call: Call) -> list[Tensor]:
+def expected(call: Arguments) -> list[Tensor]:
     """The outputs in fp32, where a ReLU's mask is the value that it tests."""
     a, b, name = call.a.float(), call.b.float(), call.epilogue
     pre = a @ b

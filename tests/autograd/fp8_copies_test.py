@@ -136,7 +136,7 @@ def test_scopes_nest_and_the_outermost_drops_the_copies_even_on_an_error(steps):
             with keep_fp8_weights():
                 module(x)
             module(x)
-            for uses in _fp8_copies._open[0].copies.values():
+            for uses in _fp8_copies.scopes[0].copies.values():
                 made.extend(weakref.ref(copy[0]) for _, copy in uses.values())
             raise KeyError
 

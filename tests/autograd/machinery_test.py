@@ -40,7 +40,7 @@ SIZES = [7, 0, 30]
 @pytest.mark.parametrize("trans_a", [False, True])
 def test_opcheck(target, trans_a):
     a, b = operands(target, "trans_a" if trans_a else "plain", SIZES, 16, 24)
-    bias = None if trans_a or not target.has("bias") else target.randn(3, 24)
+    bias = None if trans_a else target.randn(3, 24)
     tensors = a, b, bias, target.sizes(SIZES), None, None, None
     options = {"trans_a": trans_a, "backend": target.backend}
     out = gmm(a, b, tensors[3], **options)
@@ -59,7 +59,7 @@ def test_compiles_once_for_any_sizes(target):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, (sizes, k, n) in enumerate([(SIZES, 16, 24), ([3, 50, 0, 9], 40, 8)]):
-        inputs = [*operands(target, "trans_b", sizes, k, n), *target.biases(len(sizes), n)]
+        inputs = [*operands(target, "trans_b", sizes, k, n), target.randn(len(sizes), n)]
         on_device = target.sizes(sizes)
         with torch._dynamo.config.patch(error_on_recompile=index > 0):
             actual, grad = with_gradients(lambda *x, s=on_device: compiled(s, *x), inputs)
@@ -172,7 +172,6 @@ def test_double_backward(target, mode):
 @each_backend
 @pytest.mark.parametrize("needed", range(3))
 def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed, steps):
-    target.require("bias")
     inputs = [*operands(target, "plain", SIZES, 16, 24), target.randn(3, 24)]
     inputs[needed].requires_grad_()
     gmm(*inputs[:2], target.sizes(SIZES), bias=inputs[2], backend=target.backend).sum().backward()
@@ -183,7 +182,6 @@ def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed,
 @each_backend
 @pytest.mark.parametrize("dtype", [FP32, FP64, torch.float16])
 def test_autocast_acts_as_on_mm(target, dtype):
-    target.require("bias")
     a, b = (x.to(dtype).requires_grad_() for x in operands(target, "plain", SIZES, 16, 24))
     bias, sizes = target.randn(3, 24).to(dtype), target.sizes(SIZES)
     backend = "torch" if dtype == FP64 else target.backend

@@ -94,6 +94,7 @@ def test_any_order_of_requests():
             x.zero_()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its stages allow one output for each node")
 @pytest.mark.parametrize("activation", ["swiglu", swiglu])
 def test_torchs_pipeline_stages(activation):
     options = {"activation": activation, "gated": True, "bias": True, "shared_intermediate": 16}

@@ -166,7 +166,6 @@ def test_a_hook_may_give_saved_tensors_back_in_another_layout(target):
 @each_kind
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_forced_backend_writes_the_biases_gradients(target, activation, meaning, ratio, frozen):
-    target.require("bias")
     x, up, down, *biases = layer(target, 300, ratio, hidden=64, intermediate=4096)
 
     def forced(x, up, up_bias, down_bias, own=down):

@@ -9,8 +9,7 @@ import torch
 
 from grouped_gemm import Activation, autograd, mlp, moe, nn, quant, quantize
 from grouped_gemm.functional import adapted_moe
-from grouped_gemm.plan import Layer
-from grouped_gemm.steps import derivative, parts
+from grouped_gemm.steps import Layer, derivative, parts
 from layer_support import ACTIVATIONS, E, keywords, reference_moe, routed, routing, swiglu, weights
 from support import (
     FP16,
@@ -160,7 +159,6 @@ def test_gathering_in_the_load_gives_a_passes_bits_on_a_full_gpu(target, hidden,
 @pytest.mark.parametrize(("needed", "products"), list(enumerate([2, 2, 2, 1, 2, 1])))
 def test_frozen_inputs_skip_their_products(target, needed, products, steps):
     """A bias's gradient is a product, and so is its share of the routing weights'."""
-    target.require("bias")
     ids, w = routing(target, 100, 2)
     inputs = [target.randn(100, 72), w, *weights(target)]
     (_, *expected), grad = with_gradients(routed(target, ids), inputs)
@@ -317,7 +315,7 @@ def test_opcheck(target, kind):
     sizes = target.sizes([9, 0, 1, 20]) if kind == "sorted" else None
     tensors = [x if x is None else x.requires_grad_() for x in leaves]
     activation = Activation("swiglu", order="interleaved", alpha=1.702, limit=7, up_offset=1)
-    tensors += [*[None] * 4, ids if kind == "routed" else None, sizes, *[None] * 6]
+    tensors += [*[None] * 10, ids if kind == "routed" else None, sizes]
     opcheck(autograd.layer, tensors, activation=activation, backend=target.backend)
 
 

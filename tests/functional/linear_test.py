@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from grouped_gemm import Activation, autograd, gmm, linear, nn
 from grouped_gemm.functional import resolve
+from grouped_gemm.steps import _activation
 from layer_support import ACTIVATIONS, SIZES, TRACED_GATE, swiglu
 from support import (
     BF16,
@@ -55,8 +56,17 @@ def test_gmm_with_an_activation(target, activation, meaning, _):
 
     a, b = operands(target, "trans_b", SIZES, 72, 80, unused=3)
     # The cosine of a large product is small, and its error is not.
-    inputs = [a, b / (32 if activation is torch.cos else 8), *target.biases(len(SIZES), 80)]
+    inputs = [a, b / (32 if activation is torch.cos else 8), target.randn(len(SIZES), 80)]
     assert_matches_with_and_without_gradients(ours, reference, inputs)
+
+
+def test_a_new_activation_that_moves_zero_leaves_unused_rows_zero(monkeypatch):
+    monkeypatch.setitem(_activation._FUNCTIONS, "sigmoid", torch.sigmoid)
+    a, b, activation = torch.randn(5, 8), torch.randn(1, 8, 8), Activation("sigmoid")
+    expected = F.pad(torch.sigmoid(a[:3] @ b[0]), (0, 0, 0, 2))
+    torch.testing.assert_close(gmm(a, b, torch.tensor([3]), activation=activation), expected)
+    with pytest.raises(NotImplementedError, match="sigmoid"):
+        gmm(a.requires_grad_(), b, torch.tensor([3]), activation=activation).sum().backward()
 
 
 @each_backend
@@ -130,8 +140,6 @@ def test_linear_unforced(device, dtype, activation, meaning, _, large):
 @pytest.mark.parametrize("leading", [(), (0,), (3, 17)])
 @pytest.mark.parametrize("whole_bias", [False, True])
 def test_linear_applies_its_steps_in_order(target, forced, leading, whole_bias):
-    if forced and not (whole_bias and leading):
-        target.require("bias")
     x, weight = target.randn(*leading, 24), target.randn(208, 24, scale=0.2)
     inputs = [x, weight, target.randn(*leading * whole_bias, 208), target.randn(*leading, 104)]
 

@@ -299,7 +299,7 @@ def reservations(monkeypatch):
     found, call = [], Runner.__call__
 
     def recording(self, *arguments):
-        found.append(self.plan.spec.options.reserved_sms)
+        found.append(self.plan.spec.reserved_sms)
         return call(self, *arguments)
 
     monkeypatch.setattr(Runner, "__call__", recording)

@@ -132,7 +132,7 @@ def step(function, layer, x):
 
 def make_layer(target):
     options = {"backend": target.backend, "device": target.device, "dtype": target.dtype}
-    return nn.MoE(32, 24, 5, 2, bias=target.has("bias"), selection_bias=True, **options)
+    return nn.MoE(32, 24, 5, 2, bias=True, selection_bias=True, **options)
 
 
 @each_backend

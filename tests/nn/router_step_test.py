@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from grouped_gemm import autograd, nn
 from grouped_gemm.backends import torch_router
-from grouped_gemm.plan import Options
 from grouped_gemm.steps import Routed, Rule
 from support import BF16, FP16, FP32, FP64, assert_same, capture, each_device, no_synchronisation
 
@@ -23,7 +22,8 @@ def rules(draw):
     top_k = draw(st.integers(1, min(top_groups * size, 40)))
     choice = draw(st.sampled_from([(0, 0), (groups, top_groups)]))
     score, renormalize, best = (draw(st.integers(*ends)) for ends in [(0, 2), (0, 1), (1, 3)])
-    return groups * size, Rule(score, renormalize, top_k, *choice, best, draw(st.integers(0, 1)))
+    tallies = draw(st.integers(0, 1))
+    return groups * size, Rule(score, renormalize, top_k, *choice, best, tallies, 2.5)
 
 
 @each_device
@@ -35,7 +35,7 @@ def rules(draw):
     st.sampled_from([0, 0, -200]),
 )
 def test_the_step_and_its_gradient(device, case, shape, inputs, differentiated, level):
-    (experts, rule), scale, make = case, 2.5, {"device": device}
+    (experts, rule), make = case, {"device": device}
     # In steps that tie some experts, and leave the others far apart.
     logits = (torch.randint(-24, 24, (*shape, experts), **make) / 8 + level).requires_grad_()
     more = {
@@ -44,8 +44,7 @@ def test_the_step_and_its_gradient(device, case, shape, inputs, differentiated, 
         "given": torch.randint(-1, experts + 1, (*shape, rule.top_k), dtype=torch.int32, **make),
     }
     bias, padding, ids = (x if name in inputs else None for name, x in more.items())
-    options = Options(rule=tuple(rule), scale=scale)
-    ours = Routed(*autograd.route((logits, bias, padding, ids), options, rows=shape[0]))
+    ours = Routed(*autograd.route((logits, bias, padding, ids), rule, rows=shape[0]))
     if ids is None and logits.numel():
         chosen = torch_router._choose(logits.detach(), ours.scores.detach(), bias, rule)
         counted = slice(None) if padding is None else padding == 0
@@ -53,7 +52,7 @@ def test_the_step_and_its_gradient(device, case, shape, inputs, differentiated, 
             assert_same(ours.ids[counted], chosen[counted])
     wide = logits.detach().double().requires_grad_()
     right = torch_router.route(
-        wide, None, padding, ours.ids if ids is None else ids, rule, scale, shape[0]
+        wide, None, padding, ours.ids if ids is None else ids, rule, shape[0]
     )
     count = 7 if rule.tallies else 3
     close(ours[:count], right[:count], check_dtype=False, rtol=1e-4, atol=1e-5)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
+from grouped_gemm.backends import torch_steps
 from grouped_gemm.plan._runner import Runner
 from machines import amd, gpu, names, plans
 from support import BF16, FP16, FP32, FP64, Target, each_mode, flags, operands, reference_gmm
@@ -58,11 +59,32 @@ def test_the_default_on_each_gpu(sm, bf16, fp16):
     assert chosen(gpu(sm), FP32, host_sizes=True) == "blaslt"
 
 
-@pytest.mark.parametrize("option", [{"bias": meta(8, 16)}, {"out_dtype": FP32}, {"experts": 1024}])
+@pytest.mark.parametrize("option", [{"out_dtype": FP32}, {"experts": 1024}])
 def test_what_torchs_op_lacks_goes_to_cutlass(option):
     assert chosen(gpu(100), **option) == "cutlass"
     with pytest.raises(ValueError, match="'grouped_mm' cannot run this: torch's op"):
         chosen(gpu(100), backend="grouped_mm", **option)
+
+
+def test_a_bias_and_an_fp32_sum_are_passes_after_torchs_op():
+    native = ["grouped_mm.find_ends", "torch.grouped_mm", "grouped_mm.zero_gaps"]
+    assert names(product_plan(gpu(100), bias=meta(8, 16))) == [*native, "torch.add_bias"]
+    a, b, sizes = meta(64, 32), meta(64, 16), meta(8, dtype=torch.int32)
+    for out in (meta(8, 32, 16, dtype=FP32), meta(8, 16, 32, dtype=FP32).mT):
+        call = partial(gmm, a, b, sizes, trans_a=True, out=out, accumulate=True)
+        assert names(plans(gpu(100), call)[0]) == [*native, "torch.add"]
+
+
+def test_the_bias_pass_leaves_unused_rows_alone():
+    matrix, bias = torch.ones(6, 2), torch.tensor([[1.0, 2], [3, 4], [5, 6]])
+    torch_steps.add_bias(matrix, bias, torch.tensor([1, 0, 3], dtype=torch.int32))
+    assert matrix.tolist() == [[2, 3], [6, 7], [6, 7], [6, 7], [1, 1], [1, 1]]
+
+
+def test_a_b200_says_why_it_runs_the_older_kernel():
+    assert product_plan(gpu(100)).warnings == product_plan(gpu(100), FP32).warnings == []
+    assert "it takes torch.bfloat16, and" in product_plan(gpu(100), FP16).warnings[0]
+    assert "needs torch 2.9" in product_plan(gpu(100, torch_version=(2, 8))).warnings[0]
 
 
 @pytest.mark.parametrize(("sm", "name"), [(86, "cutlass"), (90, "hopper"), (121, "cutlass")])

@@ -109,6 +109,7 @@ def test_export():
     assert_same(torch.export.export(layer, (x,)).module()(x), layer(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 does not run on the CPU")
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ddp_fsdp_and_dtensor(ranks):
     torchrun(ranks, ROOT / "tests/quant/weight_ranks.py")

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from grouped_gemm.runtime import private
+
 FILL = 0xFF  # NaN in every float type, and -1 in the integers
 _GUARD = 512
 
@@ -54,7 +56,7 @@ class Arena:
             return replacement
 
         places = [(torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty_strided")]
-        places += [(torch._C._dynamo.guards, "_empty_strided_cuda")]
+        places += [(private, "empty_on_gpu")]
         with contextlib.ExitStack() as stack:
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, inside(getattr(owner, name))))

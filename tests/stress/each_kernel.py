@@ -10,7 +10,7 @@ import torch
 from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize, runtime
 from grouped_gemm.backends import rules
 from grouped_gemm.functional import adapted_moe
-from grouped_gemm.steps import Builder
+from grouped_gemm.steps import Builder, Layer
 
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["cutlass", *["hopper"] * HOPPER]
@@ -177,7 +177,7 @@ def training(dtype):
     factors = (
         randn(3, *s, dtype=dtype) for s in [(8, HIDDEN), (2 * INNER, 8), (8, INNER), (HIDDEN, 8)]
     )
-    train(adapted_moe(plan.Layer(x, up, down, None, None, w, *factors, ids), "swiglu", None))
+    train(adapted_moe(Layer(x, up, down, None, None, w, *factors, ids), "swiglu", None))
     sizes, machine = torch.tensor([130, 0, 69], device="cuda"), runtime.machine(x.device)
     torch.backends.cuda.matmul.allow_tf32 = dtype == torch.bfloat16
     train(gmm(x.float(), down.float(), sizes))

@@ -15,7 +15,7 @@ import torch
 
 from grouped_gemm import gmm, keep_fp8_weights, moe, nn, plan, quantize
 from grouped_gemm.functional import adapted_moe
-from grouped_gemm.plan import Layer
+from grouped_gemm.steps import Layer
 from layer_support import weights
 from support import BF16, Target, assert_same, on_hopper, targets, with_gradients
 

@@ -13,6 +13,7 @@ from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import _plan
 from grouped_gemm.quant.formats import FORMATS
+from grouped_gemm.steps import Layer
 from layer_support import ACTIVATIONS, reference_mlp
 from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags, set_rule
 
@@ -263,7 +264,7 @@ def draw_adapted(draw):
     ids = draw.place(torch.randint(-1, e + 1, (rows, 2), device=DEVICE))
 
     def ours(x, w, up, down, *factors):
-        layer = plan.Layer(x, up, down, None, None, w, *factors, ids)
+        layer = Layer(x, up, down, None, None, w, *factors, ids)
         return adapted_moe(layer, name, draw.precision)
 
     def reference(x, w, up, down, up_a, up_b, down_a, down_b):

@@ -94,6 +94,7 @@ struct Activation {
 
   template <int N>
   GG_HOST_DEVICE void evaluate(const float (&x)[N], float (&y)[N], float (&slope)[N]) const {
+    static_assert(sizeof(kFunctionNames) / sizeof(char*) == 5, "a new one needs its branch here");
     if (function == Function::kSilu) {
       each<N>([&](int i) {
         const float s = sigmoid(alpha * x[i]);

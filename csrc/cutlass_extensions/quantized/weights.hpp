@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <type_traits>
 
 #include "cutlass_extensions/host_device.hpp"
@@ -32,6 +33,7 @@ struct Layout {
 };
 
 GG_HOST_DEVICE constexpr Layout layout_of(Format format) {
+  static_assert(sizeof(kFormatNames) / sizeof(char*) == 6, "a new format needs its line here");
   if (format == Format::kMxfp4) return {4, kStrip, 32, true, 0};
   if (format == Format::kNvfp4) return {4, kStrip, 16, true, 8 * kStrip};
   const int bits = format == Format::kPlain ? 16 : format == Format::kInt4 ? 4 : 8;
@@ -45,7 +47,8 @@ auto with_format(Format format, F f) {
   if (format == Format::kInt8) return f(std::integral_constant<Format, Format::kInt8>{});
   if (format == Format::kFp8) return f(std::integral_constant<Format, Format::kFp8>{});
   if (format == Format::kMxfp4) return f(std::integral_constant<Format, Format::kMxfp4>{});
-  return f(std::integral_constant<Format, Format::kNvfp4>{});
+  if (format == Format::kNvfp4) return f(std::integral_constant<Format, Format::kNvfp4>{});
+  throw std::invalid_argument("the weight's format has no unpacker");
 }
 
 struct QuantizedWeights {

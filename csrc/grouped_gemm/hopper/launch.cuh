@@ -45,7 +45,8 @@ void launch_with(const Problem& problem, const Gather& gather,
   Tiling<Config> tiling{extents_of(problem, rows, features)};
   if (depth) tiling.shared = depth;
   if (Config::kNarrows && groups == 1) {
-    tiling.shape.widest = tiling.best_width(divide_up(problem.sms, Config::kClusterSize));
+    const int sms = std::max(problem.sms - problem.reserved_sms, 1);
+    tiling.shape.widest = tiling.best_width(divide_up(sms, Config::kClusterSize));
   }
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,

@@ -65,7 +65,7 @@ struct Queue {
   int device;
   void* stream;
   int sms;  // that it may use: a green context's streams have only its share
-  // Of those, for other kernels. Only a persistent kernel's grid heeds it, so that no bit changes.
+  // Of those, for other kernels. Only grids and tiles' widths heed it, so that no bit changes.
   int reserved_sms;
 };
 

@@ -15,9 +15,9 @@ from transformers.integrations.moe import ExpertsInterface, use_experts_implemen
 from grouped_gemm.functional import Activation, adapted_moe, resolve
 from grouped_gemm.integrations.transformers._checkpoint import Files, weight_files
 from grouped_gemm.integrations.transformers._config import NAME, precision_of
-from grouped_gemm.plan import Layer
 from grouped_gemm.quant import transpose
 from grouped_gemm.runtime.checks import autocast_dtype, cast, is_packed
+from grouped_gemm.steps import Layer
 
 # Attributes of an experts module: a precision other than its config's, and that we loaded it.
 PRECISION, AS_ASKED = "_grouped_gemm_precision", "_grouped_gemm_loaded"

@@ -4,8 +4,8 @@ from grouped_gemm.quant.checkpoints import _awq as awq
 from grouped_gemm.quant.checkpoints import _gptq as gptq
 from grouped_gemm.quant.checkpoints._layer import (
     Config,
-    Layer,
     Matrix,
+    StoredLinear,
     option,
     pattern,
     section,
@@ -19,7 +19,7 @@ _PACKINGS = {
 }
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     # Older releases call the packing the back end.
     key = (
         "backend" if config.get("backend") and "packing_format" not in config else "packing_format"

@@ -5,8 +5,8 @@ from torch import Tensor
 from grouped_gemm.quant.checkpoints import _dynamic as dynamic
 from grouped_gemm.quant.checkpoints._layer import (
     Config,
-    Layer,
     Matrix,
+    StoredLinear,
     count_groups,
     fields,
     group_size_of,
@@ -17,7 +17,7 @@ from grouped_gemm.runtime import checks as check
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold a word's columns 0 to 7
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     config = dynamic.for_layer(layer, config)
     option(config, "bits", [4], 4)
     option(config, "version" if config.get("version") else "format", ["gemm"], "gemm")

@@ -7,8 +7,8 @@ from grouped_gemm.quant.checkpoints._fp8 import CHANNEL, TENSOR, block_of, float
 from grouped_gemm.quant.checkpoints._layer import (
     INTEGER_BITS,
     Config,
-    Layer,
     Matrix,
+    StoredLinear,
     count_groups,
     fields,
     float4,
@@ -23,7 +23,7 @@ _BYTES = ["float-quantized", "int-quantized", "naive-quantized"]  # a byte for e
 _FORMATS = ["pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", *_BYTES]
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     mixed = config.get("format") == "mixed-precision"  # in which each group has its own
     packing = _FORMATS[0] if mixed else option(config, "format", _FORMATS, None)
     if config.get("transform_config"):
@@ -32,14 +32,16 @@ def read(layer: Layer, config: Config) -> Matrix:
         )
     group = _group_of(layer, config)
     packing, scheme = option(group, "format", _FORMATS, packing), section(group, "weights")
-    if packing in _BYTES and packing != "int-quantized" and scheme.get("type") != "int":
+    if packing == "float-quantized" or (
+        packing == "naive-quantized" and scheme.get("type") != "int"
+    ):
         return _read_fp8(layer, scheme)
     if "fp4" in packing:
         return _read_floats(layer, packing.partition("-")[0], scheme)
     return _read_integers(layer, scheme, packed=packing not in _BYTES)
 
 
-def _read_integers(layer: Layer, scheme: Config, packed: bool) -> Matrix:
+def _read_integers(layer: StoredLinear, scheme: Config, packed: bool) -> Matrix:
     option(scheme, "type", ["int"], "int")
     bits = int(option(scheme, "num_bits", INTEGER_BITS, 8))
     strategy = option(scheme, "strategy", ["group", "channel", "tensor"], None)
@@ -80,7 +82,7 @@ def _read_integers(layer: Layer, scheme: Config, packed: bool) -> Matrix:
     return Matrix(values, scales, zeros, index, f"int{bits}", group_size)
 
 
-def _read_fp8(layer: Layer, scheme: Config) -> Matrix:
+def _read_fp8(layer: StoredLinear, scheme: Config) -> Matrix:
     for key, value in {"type": "float", "num_bits": 8, "symmetric": True}.items():
         option(scheme, key, [value], value)
     strategy = option(scheme, "strategy", ["tensor", "channel", "group", "block"], None)
@@ -93,7 +95,7 @@ def _read_fp8(layer: Layer, scheme: Config) -> Matrix:
     return float8(layer, TENSOR if strategy == "tensor" else CHANNEL)
 
 
-def _read_floats(layer: Layer, format: str, scheme: Config) -> Matrix:
+def _read_floats(layer: StoredLinear, format: str, scheme: Config) -> Matrix:
     matrix = float4(layer, format, "weight_packed", "weight_scale")
     for key, value in {"type": "float", "num_bits": 4, "group_size": matrix.group_size}.items():
         option(scheme, key, [value], value)
@@ -105,7 +107,7 @@ def _read_floats(layer: Layer, format: str, scheme: Config) -> Matrix:
     return matrix
 
 
-def _group_of(layer: Layer, config: Config) -> Config:
+def _group_of(layer: StoredLinear, config: Config) -> Config:
     """The library's order: the layer's own name, the patterns alphabetically, then its class."""
     for target in config.get("ignore") or ():
         if _matches(target, layer.name):
@@ -134,7 +136,7 @@ def _matches(target: str, name: str) -> bool:
     return bool(pattern(target[3:]).match(name)) if target.startswith("re:") else target == name
 
 
-def _zero_points(layer: Layer, n: int, groups: int, bits: int) -> Tensor:
+def _zero_points(layer: StoredLinear, n: int, groups: int, bits: int) -> Tensor:
     """Unsigned. They are packed along N, or by older releases not at all."""
     if getattr(layer.tensors.get(f"{layer.name}.weight_zero_point"), "dtype", None) == torch.int8:
         return _unsigned(layer.get("weight_zero_point", n, groups, dtypes=[torch.int8]), bits)

@@ -1,9 +1,9 @@
 """GPTQModel's per-layer rules, which its GPTQ and its AWQ checkpoints may have."""
 
-from grouped_gemm.quant.checkpoints._layer import Config, Layer, pattern, section
+from grouped_gemm.quant.checkpoints._layer import Config, StoredLinear, pattern, section
 
 
-def for_layer(layer: Layer, config: Config) -> Config:
+def for_layer(layer: StoredLinear, config: Config) -> Config:
     """Any "-:" rule that matches the start of the name leaves it out. Else the first rule wins."""
     rules = section(config, "dynamic")
     matching = [

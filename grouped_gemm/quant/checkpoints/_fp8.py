@@ -2,7 +2,14 @@
 
 import torch
 
-from grouped_gemm.quant.checkpoints._layer import EXPONENTS, Config, Layer, Matrix, float4, option
+from grouped_gemm.quant.checkpoints._layer import (
+    EXPONENTS,
+    Config,
+    Matrix,
+    StoredLinear,
+    float4,
+    option,
+)
 from grouped_gemm.quant.formats import FORMATS
 from grouped_gemm.runtime import checks as check
 
@@ -14,7 +21,7 @@ _GROUP = 128
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "_scale_inv", "_scale")
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     option(config, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     if getattr(layer.tensors.get(layer.key("weight")), "dtype", None) == torch.int8:
         # DeepSeek-V4's experts, with expert_dtype "fp4".
@@ -33,7 +40,7 @@ def block_of(key: str, given: object) -> Block:
     )
 
 
-def float8(layer: Layer, block: Block) -> Matrix:
+def float8(layer: StoredLinear, block: Block) -> Matrix:
     """Blocks at the edges are short. Two scales for a tensor are a joined gate's and up's."""
     values = layer.get(
         "" if layer.has("") else "weight", None, None, dtypes=FORMATS["fp8"].value_types

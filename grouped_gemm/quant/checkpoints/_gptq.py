@@ -4,8 +4,8 @@ from grouped_gemm.quant.checkpoints import _dynamic as dynamic
 from grouped_gemm.quant.checkpoints._layer import (
     INTEGER_BITS,
     Config,
-    Layer,
     Matrix,
+    StoredLinear,
     count_groups,
     fields,
     group_size_of,
@@ -14,7 +14,7 @@ from grouped_gemm.quant.checkpoints._layer import (
 from grouped_gemm.runtime import checks as check
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     config = dynamic.for_layer(layer, config)
     bits, group_size = (
         int(option(config, "bits", INTEGER_BITS, None)),

@@ -26,7 +26,7 @@ MARKS = (
 )
 
 
-class Layer(NamedTuple):
+class StoredLinear(NamedTuple):
     """One linear layer's tensors, under their common prefix."""
 
     tensors: Mapping[str, Tensor]
@@ -121,7 +121,7 @@ def fields(words: Tensor, bits: int) -> Tensor:
     return torch.stack([values & 15, values >> 4], -1).flatten(-2) if bits == 4 else values
 
 
-def float4(layer: Layer, format: str, values: str, scales: str) -> Matrix:
+def float4(layer: StoredLinear, format: str, values: str, scales: str) -> Matrix:
     """Two values to a byte, with the even column in the low half."""
     kind = FORMATS[format]
     codes = fields(layer.get(values, None, None, dtypes=[torch.uint8, torch.int8]), 4)

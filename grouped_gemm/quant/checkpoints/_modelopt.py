@@ -1,7 +1,14 @@
 """NVIDIA ModelOpt's NVFP4 and FP8."""
 
 from grouped_gemm.quant.checkpoints._fp8 import CHANNEL, TENSOR, Block, float8
-from grouped_gemm.quant.checkpoints._layer import Config, Layer, Matrix, float4, option, section
+from grouped_gemm.quant.checkpoints._layer import (
+    Config,
+    Matrix,
+    StoredLinear,
+    float4,
+    option,
+    section,
+)
 
 _FP8: dict[str, Block] = {
     "fp8": TENSOR,
@@ -10,7 +17,7 @@ _FP8: dict[str, Block] = {
 }
 
 
-def read(layer: Layer, config: Config) -> Matrix:
+def read(layer: StoredLinear, config: Config) -> Matrix:
     config = {**config, **section(config, "quantization")}  # as hf_quant_config.json has it
     config |= _own_entry(layer, config)
     algorithm = option(config, "quant_algo", ["nvfp4", "w4a16_nvfp4", *_FP8], None)
@@ -23,7 +30,7 @@ def read(layer: Layer, config: Config) -> Matrix:
     return matrix._replace(global_scale=layer.global_scale("weight_scale_2", len(matrix.values)))
 
 
-def _own_entry(layer: Layer, config: Config) -> Config:
+def _own_entry(layer: StoredLinear, config: Config) -> Config:
     """Under MIXED_PRECISION. It may be that of a parent, such as all of a layer's experts."""
     entries = section(config, "quantized_layers")
     for name in layer.names:

@@ -19,8 +19,8 @@ from grouped_gemm.quant.checkpoints import (
 from grouped_gemm.quant.checkpoints._layer import (
     VALUES,
     Config,
-    Layer,
     Matrix,
+    StoredLinear,
     mapping,
     option,
     section,
@@ -28,7 +28,7 @@ from grouped_gemm.quant.checkpoints._layer import (
 from grouped_gemm.quant.formats import PARTS
 
 _KEYS = "quantization_config", "compression_config"  # the second in older compressed-tensors
-_READERS: dict[str, Callable[[Layer, Config], Matrix]] = {
+_READERS: dict[str, Callable[[StoredLinear, Config], Matrix]] = {
     "gptq": _gptq.read,
     "awq": _awq.read,
     "compressed-tensors": _compressed_tensors.read,
@@ -65,7 +65,9 @@ def from_checkpoint(
     entries = [
         [x] if isinstance(x, str) else x for x in ([names] if isinstance(names, str) else names)
     ]
-    layers = [[Layer(tensors, name, None, aliases(name)) for name in parts] for parts in entries]
+    layers = [
+        [StoredLinear(tensors, name, None, aliases(name)) for name in parts] for parts in entries
+    ]
     count = _stacked_experts(layers[0][0]) if len(layers) == 1 else None
     if count is not None:
         layers = [[part._replace(expert=e) for part in layers[0]] for e in range(count)]
@@ -94,7 +96,7 @@ def scheme_of(config: object) -> Config:
     return {**found, "quant_method": option(found, "quant_method", list(_READERS), None)}
 
 
-def _stacked_experts(layer: Layer) -> int | None:
+def _stacked_experts(layer: StoredLinear) -> int | None:
     key = next((key for key in VALUES if layer.has(key)), None)
     values = None if key is None else layer.tensors[layer.key(key)]
     is_stack = key is not None and isinstance(values, Tensor) and values.dim() == VALUES[key] + 1
