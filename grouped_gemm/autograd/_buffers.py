@@ -12,6 +12,7 @@ from grouped_gemm.autograd._layer_backward import Buffers, GradBuffer, gradients
 from grouped_gemm.autograd._layer_shapes import fake_forward_into, flops
 from grouped_gemm.autograd._op import Call, Op
 from grouped_gemm.autograd._sms import reserve_sms, reserved
+from grouped_gemm.backends.spans import copy_used
 from grouped_gemm.plan import LAYER_INTO, Kept, LayerOptions
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.steps import Layer
@@ -25,16 +26,28 @@ def layer_with_buffers(tensors: Sequence[Any], options: LayerOptions, buffers: B
     return y if buffers.out is None else buffers.out
 
 
-def around_composed(run: Callable[[Layer], Tensor], layer: Layer, buffers: Buffers) -> Tensor:
+def around_composed(
+    run: Callable[[Layer], Tensor], layer: Layer, buffers: Buffers, zero_unused: bool
+) -> Tensor:
     """For a callable activation. Its ops make their own results, which are then copied or added."""
+
+    def copy(buffer: Tensor, rows: Tensor) -> Tensor:
+        if zero_unused or layer.sizes is None:
+            return buffer.detach().copy_(rows)
+        return copy_used(buffer.detach(), rows, layer.sizes, layer.starts)
+
+    def lend(buffer: Tensor, grad: Tensor, node: Any) -> Tensor:
+        _loan.require_free(buffer)
+        return _loan.lend(copy(buffer, grad), node)
+
     for name, buffer in zip(("up", "down"), buffers.weights, strict=True):
         if buffer is not None:
             add = partial(_add_whole, name, buffer)
             layer = layer._replace(**{name: _Intercept.apply(getattr(layer, name), add)})
     if buffers.input_grad is not None:
-        layer = layer._replace(x=_Intercept.apply(layer.x, partial(_copy, buffers.input_grad)))
+        layer = layer._replace(x=_Intercept.apply(layer.x, partial(lend, buffers.input_grad)))
     y = run(layer)
-    return y if buffers.out is None else buffers.out.detach().copy_(y)
+    return y if buffers.out is None else copy(buffers.out, y)
 
 
 class _WithBuffers(torch.autograd.Function):
@@ -65,11 +78,6 @@ def _add_whole(name: str, given: GradBuffer, grad: Tensor, _: object) -> Tensor 
         (Tensor.add_ if accumulate else Tensor.copy_)(buffer.detach(), grad)
 
     return hand_over(given, add)
-
-
-def _copy(buffer: Tensor, grad: Tensor, node: Any) -> Tensor:
-    _loan.require_free(buffer)
-    return _loan.lend(buffer.detach().copy_(grad), node)
 
 
 class _Intercept(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grouped_gemm.autograd._product import product
 from grouped_gemm.autograd._routing import combine, gather, sort_slots
-from grouped_gemm.backends.sizes import zero_unused
+from grouped_gemm.backends.spans import zero_unused
 from grouped_gemm.plan import BackwardOptions, LayerOptions, ProductOptions
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import Groups, Quantized, Sorted
@@ -26,6 +26,10 @@ class Composed:
     ) -> None:
         """`sorted` is the result of the sort, if that is known."""
         self.backend, self.precision, self.sorted = options.backend, options.precision, sorted
+
+    def groups(self, sizes: Tensor | None, starts: Tensor | None) -> Groups[Tensor]:
+        """Unused rows are always zeroed, since an activation's parameters may sum over them."""
+        return Groups(sizes, starts)
 
     def sort(
         self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
@@ -61,7 +65,7 @@ class Composed:
             dtype=dtype,
             precision=self.precision,
         )
-        y = product((a, values, bias, groups.sizes, *parts, None), options)[0]
+        y = product((a, values, bias, groups.sizes, groups.starts, *parts, None), options)[0]
         return y if adapter is None else y + self.low_rank(*adapter, groups, None, dtype)
 
     def low_rank(
@@ -72,7 +76,7 @@ class Composed:
         routing: Sorted | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        tensors = self._gathered(a, routing), b, None, groups.sizes, None, None, None, None
+        tensors = self._gathered(a, routing), b, None, groups.sizes, groups.starts, *[None] * 4
         return product(tensors, ProductOptions(backend=self.backend, dtype=dtype))[0]
 
     def activated(
@@ -97,7 +101,9 @@ class Composed:
         self, x: Tensor, weights: Tensor, groups: Groups[Tensor], dtype: torch.dtype
     ) -> Tensor:
         column, sizes = weights.unsqueeze(-1), groups.sizes
-        return (x * (column if sizes is None else zero_unused(column, sizes))).to(dtype)
+        return (x * (column if sizes is None else zero_unused(column, sizes, groups.starts))).to(
+            dtype
+        )
 
     def combine(self, x: Tensor, routing: Sorted, row_weights: Tensor | None) -> Tensor:
         weights = None

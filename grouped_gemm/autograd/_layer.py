@@ -15,7 +15,7 @@ from grouped_gemm.steps import Layer
 def save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
     """What is absent may have come as an empty tensor."""
     tensors, kept = call.tensors, Kept(*results[1:])
-    inputs = Layer(*tensors[:DIFFERENTIABLE], *tensors[COMMON : len(LAYER.inputs)])
+    inputs = Layer(*tensors[:DIFFERENTIABLE], *tensors[COMMON : COMMON + 2])
     pre = None if call.options.recompute else kept.pre
     has_hidden = plan.keeps_hidden(inputs, call.options) and ctx.needs_input_grad[2]
     hidden = kept.hidden if has_hidden else None

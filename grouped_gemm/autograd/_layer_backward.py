@@ -30,7 +30,7 @@ from grouped_gemm.runtime.layout import memory_order, overlaps
 
 # A tensor to add to; or a function of such an `add`, whose result autograd takes as the gradient.
 GradBuffer = Tensor | Callable[[Callable[..., None]], Tensor | None] | None
-_PRE, _HIDDEN = map(LAYER_BACKWARD.inputs.index, ("pre", "hidden"))
+_STARTS, _PRE, _HIDDEN = map(LAYER_BACKWARD.inputs.index, ("starts", "pre", "hidden"))
 
 
 class Buffers(NamedTuple):
@@ -120,10 +120,10 @@ def _run(
 
 def _operands(saved: Sequence[Any], tokens: Tensor, gathered: Any, ordered: Tensor) -> list[Any]:
     """OUTER's, less `out`. An absent result may have come as an empty vector."""
-    kept = plan.kept_of(saved)
+    kept, starts = plan.kept_of(saved), saved[_STARTS]
     if gathered is not None and gathered.dim() == 2:
-        return [gathered, ordered, kept.sizes, None, None]
-    return [tokens.detach(), ordered, kept.sizes, kept.slots, kept.rows]
+        return [gathered, ordered, kept.sizes, starts, None, None]
+    return [tokens.detach(), ordered, kept.sizes, starts, kept.slots, kept.rows]
 
 
 class _Deferred:

@@ -41,19 +41,19 @@ def _flops(call: Call) -> int:
 
 
 def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
-    a, b, _, sizes, *parts, _ = call.tensors
+    a, b, _, *rest, _ = call.tensors
     needs_a, needs_b = ctx.needs_input_grad[:2]
     ctx.dtype = a.dtype
     ctx.order = memory_order(b.stride()) if needs_b and not call.options.trans_a else None
     pre = None if call.options.activation is None else results[1]
     if call.options.precision is not None:
         note_saving(ctx, b)
-    ctx.save_for_backward(pre, a if needs_b else None, b if needs_a else None, sizes, *parts)
+    ctx.save_for_backward(pre, a if needs_b else None, b if needs_a else None, *rest)
 
 
 def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | None]:
     """Only a second derivative gives the pre-activation a gradient of its own."""
-    pre, a, b, sizes, *parts = ctx.saved_tensors
+    pre, a, b, sizes, starts, *parts = ctx.saved_tensors
     needs_a, needs_b, needs_bias = wanted(ctx)[:3]
     options = ctx.options
     if pre is not None:
@@ -64,8 +64,9 @@ def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | Non
     grad = grad if grad.dtype == ctx.dtype else grad.to(ctx.dtype)
 
     def times(x: Tensor, y: Tensor, *parts: Any, **more: Any) -> Tensor:
-        tensors = ProductInputs(x, y, None, sizes, *parts)
-        return product(tensors, ProductOptions(backend=options.backend, **more))[0]
+        tensors = ProductInputs(x, y, None, sizes, starts, *parts)
+        more |= {"backend": options.backend, "zero_unused": options.zero_unused}
+        return product(tensors, ProductOptions(**more))[0]
 
     if options.trans_a:
         return [
@@ -84,7 +85,8 @@ def _backward(ctx: Any, grad: Any, grad_pre: Tensor | None) -> list[Tensor | Non
     if needs_bias and sizes is None:
         grads[2] = grad.unsqueeze(0).sum(list(range(grad.dim())))
     elif needs_bias:  # a bias is the weight of an input that is always 1
-        grads[2] = times(grad.new_ones(1).expand(grad.shape[0], 1), grad, trans_a=True).squeeze(1)
+        ones = grad.new_ones(1).expand(*grad.shape[:-1], 1)
+        grads[2] = times(ones, grad, trans_a=True).squeeze(1)
     return grads
 
 

@@ -48,12 +48,6 @@ def sizes_to_host(sizes: Tensor, rows: int, device: torch.device, reader: str | 
     return sizes
 
 
-def zero_unused(matrix: Tensor, sizes: Tensor) -> Tensor:
-    """With zeros in the rows past the sum of the sizes."""
-    used = torch.arange(matrix.shape[0], device=matrix.device) < sizes.sum()
-    return torch.where(used.unsqueeze(1), matrix, 0)
-
-
 def _check_sizes(sizes: Tensor, rows: int) -> None:
     values = sizes.tolist() if host_may_check(sizes) else []
     if min(values, default=0) < 0:
@@ -63,12 +57,15 @@ def _check_sizes(sizes: Tensor, rows: int) -> None:
         raise ValueError(f"batch_sizes sum to {sum(values)}; expected at most the {rows} rows")
 
 
-def _sizes_to_device(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
+def upload(values: Tensor, device: torch.device) -> Tensor:
     """Without a synchronisation."""
-    sizes = sizes_to_host(sizes, rows, device, None)
-    # Always a copy, even of pinned sizes: the caller may change them before the GPU reads them.
-    pinned = torch.empty(sizes.shape, dtype=sizes.dtype, device="cpu", pin_memory=True)
-    return pinned.copy_(sizes).to(device, non_blocking=True)
+    # Always a copy, even of pinned values: the caller may change them before the GPU reads them.
+    pinned = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(values).to(device, non_blocking=True)
+
+
+def _sizes_to_device(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
+    return upload(sizes_to_host(sizes, rows, device, None), device)
 
 
 def _one_group(rows: int, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """The `torch` back end: one torch.mm per expert, on any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,9 @@ _BLOCK = 64  # of the depth, in cuBLAS's 16-bit kernels
 
 
 def _lower(builder: Builder, product: Product) -> None:
-    b, sizes = product.b, product.groups.sizes
-    rest = product.a, sizes, product.bias, product.out, product.accumulate
+    b, groups = product.b, product.groups
+    sizes, starts, zeroes = groups.sizes, groups.starts, groups.zero_unused
+    rest = product.a, sizes, starts, product.bias, product.out, product.accumulate, zeroes
     if product.fp8:
         _lower(builder, wide := fp8.widened(builder, product))
         rounded = (
@@ -29,7 +30,7 @@ def _lower(builder: Builder, product: Product) -> None:
     elif _suits_torchs_loop(builder, product):
         builder.produce(product.out, _torchs_loop, product.a, b, sizes)
     elif product.trans_a:
-        builder.run(_outer_loop, product.a, b, sizes, product.out, product.accumulate)
+        builder.run(_outer_loop, product.a, b, sizes, starts, product.out, product.accumulate)
     elif isinstance(b, Quantized) and product.accumulate:  # rounded first, as by the kernels
         result = builder.empty(product.out.shape, product.out.dtype)
         _lower(builder, product._replace(out=result, accumulate=False))
@@ -80,7 +81,9 @@ def _suits_torchs_loop(builder: Builder, product: Product) -> bool:
     a, b, out, machine = product.a, product.b, product.out, builder.machine
     if machine.device.type != "cpu" or machine.torch_version < (2, 9) or isinstance(b, Quantized):
         return False
-    if product.bias or product.accumulate or out.dtype != a.dtype or a.dtype == torch.float64:
+    if product.bias or product.accumulate or product.groups.starts:
+        return False
+    if out.dtype != a.dtype or a.dtype == torch.float64:
         return False
     lines = a, b.mT if len(b.shape) == 3 and b.is_transposed else b, out
     return out == builder.buffers.get(out.buffer) and all(
@@ -121,15 +124,16 @@ def _each_expert(
     matrix: Callable[[int], Tensor],
     a: Tensor,
     sizes: Tensor | None,
+    starts: Tensor | None,
     bias: Tensor | None,
     out: Tensor,
     accumulate: bool,
+    zero_unused: bool,
 ) -> None:
     counts = [len(a)] if sizes is None else sizes.tolist()
-    used = sum(counts)
-    if not accumulate:
-        out[used:].zero_()
-    groups = zip(a[:used].split(counts), out[:used].split(counts), strict=True)
+    if zero_unused and not accumulate:
+        out[sum(counts) if starts is None else 0 :].zero_()
+    groups = zip(_cut(a, counts, starts), _cut(out, counts, starts), strict=True)
     for expert, (rows, result) in enumerate(groups):
         if counts[expert]:
             multiply(
@@ -137,11 +141,18 @@ def _each_expert(
             )
 
 
-def _outer_loop(a: Tensor, b: Tensor, sizes: Tensor, out: Tensor, accumulate: bool) -> None:
+def _cut(x: Tensor, counts: list[int], starts: Tensor | None) -> Sequence[Tensor]:
+    if starts is None:
+        return x[: sum(counts)].split(counts)
+    return [x.narrow(0, *span) for span in zip(starts.tolist(), counts, strict=True)]
+
+
+def _outer_loop(
+    a: Tensor, b: Tensor, sizes: Tensor, starts: Tensor | None, out: Tensor, accumulate: bool
+) -> None:
     counts = sizes.tolist()
-    used = sum(counts)
-    groups = zip(a[:used].mT.split(counts, 1), b[:used].split(counts), out, strict=True)
-    for left, right, result in groups:
+    lefts = (rows.mT for rows in _cut(a, counts, starts))
+    for left, right, result in zip(lefts, _cut(b, counts, starts), out, strict=True):
         if len(left) == 1 and left.is_cuda and left.element_size() == 2:
             # A bias's gradient. cuBLAS would cut so thin a sum, and round each part to 16 bits.
             total = _unrounded(left, right).to(result.dtype)
@@ -156,10 +167,11 @@ PLAIN = Kernel(
     unavailability=lambda _: None,
     dtypes=dict.fromkeys(FLOATS, 0),
     lower=_lower,
+    rows=Rows.PACKED | Rows.STARTS,
     reads_sizes_on_host=True,
 )
 _QUANTIZED = replace(
-    PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | Rows.PACKED, sums_either_way=True
+    PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | PLAIN.rows, sums_either_way=True
 )
 KERNELS = (
     PLAIN,
@@ -167,6 +179,7 @@ KERNELS = (
     replace(
         _QUANTIZED,
         weights=Weights.FP8,
+        rows=Rows.DENSE | Rows.PACKED,
         against_machine=lambda x: "it only imitates FP8, for the CPU" if x.is_gpu else None,
     ),
 )

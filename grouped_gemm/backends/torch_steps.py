@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from grouped_gemm.backends.sizes import host_may_check, zero_unused
+from grouped_gemm.backends.sizes import host_may_check
+from grouped_gemm.backends.spans import zero_unused
 from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FP8, weight_dtype
 from grouped_gemm.steps import Activation, derivative
@@ -66,9 +67,11 @@ def dots(tokens: Tensor, ordered: Tensor, rows: Tensor) -> Tensor:
     return torch.where(rows < 0, 0, sums).contiguous()
 
 
-def weigh(matrix: Tensor, row_weights: Tensor, sizes: Tensor | None, out: Tensor) -> None:
+def weigh(
+    matrix: Tensor, row_weights: Tensor, sizes: Tensor | None, starts: Tensor | None, out: Tensor
+) -> None:
     weights = row_weights.unsqueeze(1)
-    torch.mul(matrix, weights if sizes is None else zero_unused(weights, sizes), out=out)
+    torch.mul(matrix, weights if sizes is None else zero_unused(weights, sizes, starts), out=out)
 
 
 def add_bias(matrix: Tensor, bias: Tensor, sizes: Tensor) -> None:
@@ -76,10 +79,6 @@ def add_bias(matrix: Tensor, bias: Tensor, sizes: Tensor) -> None:
     rows = torch.arange(len(matrix), device=matrix.device)
     experts = torch.searchsorted(sizes.cumsum(0), rows, right=True)
     matrix += torch.nn.functional.pad(bias, (0, 0, 0, 1))[experts]
-
-
-def clear_unused(matrix: Tensor, sizes: Tensor) -> None:
-    matrix.copy_(zero_unused(matrix, sizes))
 
 
 def activate(activation: Activation, pre: Tensor, row_weights: Tensor | None) -> Tensor:

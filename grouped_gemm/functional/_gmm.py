@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.autograd import note_autocast, product, product_into
-from grouped_gemm.backends.sizes import zero_unused
+from grouped_gemm.backends import spans
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
 from grouped_gemm.plan import ProductOptions, forced_backend
@@ -21,6 +21,8 @@ def gmm(
     trans_a: bool = False,
     trans_b: bool = False,
     *,
+    starts: Tensor | None = None,
+    zero_unused: bool = True,
     bias: Tensor | None = None,
     activation: ActivationLike | None = None,
     out_dtype: torch.dtype | None = None,
@@ -35,10 +37,14 @@ def gmm(
         trans_b  a [M, K], b [E, N, K] -> [M, N]
         trans_a  a [M, K], b [M, N]    -> [E, K, N]
 
+    In place of M, the rows may have the dimensions [E, capacity]. Group g then starts at a[g, 0].
+
     Args:
         b: with trans_b, it may be a QuantizedWeight.
         batch_sizes: [E] rows per group, int32 or int64, on the CPU or a's device. Rows past their
             sum are ignored, and give zeros.
+        starts: [E], each group's first row, on the device of batch_sizes. Gaps are unused rows.
+        zero_unused: False leaves the unused rows of the result and of gradients unwritten.
         bias: [E, N], added to each group's rows. Not with trans_a.
         activation: applied after the bias. A gated one halves N. Not with trans_a.
         out_dtype: torch.float32 returns the unrounded sums of 16-bit inputs.
@@ -48,6 +54,7 @@ def gmm(
         precision: "fp8" multiplies by b in FP8, forward and backward. Not with trans_a.
         backend: forces a back end, for the backward pass too.
     """
+    check.capacity_rows("a", a, batch_sizes)
     if out is None:
         given, (a, b, bias) = b, check.autocast(a, b, bias)
         if precision is not None:
@@ -68,9 +75,10 @@ def gmm(
         bool(accumulate),
         out_dtype,
         precision,
+        bool(zero_unused),
     )
-    checks = partial(_check, a, b, batch_sizes, bias, function, out, options)
-    tensors = a, values, bias, batch_sizes, scales, zeros, order, out
+    checks = partial(_check, a, b, batch_sizes, starts, bias, function, out, options)
+    tensors = a, values, bias, batch_sizes, starts, scales, zeros, order, out
     if function is named:
         if out is None:
             return product(tensors, options, checks)[0]
@@ -84,17 +92,24 @@ def gmm(
         None, backend, packing, trans_b=bool(trans_b), dtype=dtype, precision=precision
     )
     pre = product((*tensors[:-1], None), options)[0]
-    result = zero_unused(function(pre).to(pre.dtype), batch_sizes)
+    result = spans.zero_unused(function(pre).to(pre.dtype), batch_sizes, starts)
     if out is None:
         return result
-    check.shape("out", out, [("M", a.shape[0]), ("N", result.shape[-1])])
-    return out.add_(result) if accumulate else out.copy_(result)
+    check.shape("out", out, [*_rows(a), ("N", result.shape[-1])])
+    if accumulate:
+        return out.add_(result)
+    return out.copy_(result) if zero_unused else spans.copy_used(out, result, batch_sizes, starts)
+
+
+def _rows(a: Tensor) -> list[tuple[str, int]]:
+    return [(letter, a.shape[dim]) for dim, (letter, _) in enumerate(check.row_dimensions(a))]
 
 
 def _check(
     a: Tensor,
     b: Tensor,
     batch_sizes: Tensor,
+    starts: Tensor | None,
     bias: Tensor | None,
     activation: object,
     out: Tensor | None,
@@ -104,6 +119,7 @@ def _check(
     if check.is_packed(b) and not options.trans_b:
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
     shape = _result_shape(a, b, batch_sizes, options.trans_a, options.trans_b, bias)
+    check.starts(starts, batch_sizes, "a", a)
     check.out_dtype(options.dtype, allowed)
     check.precision(options.precision, {"b": b})
     for name, value in (("activation", activation), ("precision", options.precision)):
@@ -115,6 +131,8 @@ def _check(
         check.tensor("out", out, allowed if options.dtype is None else (options.dtype,))
         check.device("out", out, a.device)
         check.shape("out", out, [*shape[:-1], ("N", width)])
+        if a.dim() == 3 and not (options.trans_a or out.is_contiguous()):
+            raise ValueError("out is strided; expected a matrix, or a contiguous tensor")
         check.detached({"a": a, "b": b, "bias": bias, "out": out}, "out=")
     elif options.accumulate:
         raise ValueError("accumulate is True, but out is None; expected a tensor to add to")
@@ -125,18 +143,18 @@ def _result_shape(
 ) -> list[tuple[str, int]]:
     if trans_a and trans_b:
         raise ValueError("trans_a and trans_b are both True; expected at most one")
-    check.shape("a", a, [("M", None), ("K", None)])
-    m, k = ("M", a.shape[0]), ("K", a.shape[1])
+    check.shape("a", a, [*check.row_dimensions(a), ("K", None)])
+    rows, k = _rows(a), ("K", a.shape[-1])
     if trans_a:
         if bias is not None:
             raise ValueError("bias is given with trans_a; expected None")
-        check.shape("b", b, [m, ("N", None)])
+        check.shape("b", b, [*rows, ("N", None)])
         check.batch_sizes(batch_sizes, None, a.device)
-        return [("E", batch_sizes.shape[0]), k, ("N", b.shape[1])]
+        return [("E", batch_sizes.shape[0]), k, ("N", b.shape[-1])]
 
     check.shape("b", b, [("E", None), ("N", None), k] if trans_b else [("E", None), k, ("N", None)])
     check.batch_sizes(batch_sizes, b.shape[0], a.device)
     n = ("N", b.shape[1 if trans_b else 2])
     if bias is not None:
         check.shape("bias", bias, [("E", b.shape[0]), n])
-    return [m, n]
+    return [*rows, n]

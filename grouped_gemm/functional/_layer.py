@@ -27,6 +27,7 @@ def run(
     precision: str | None,
     recompute: bool = False,
     buffers: Buffers | None = None,
+    zero_unused: bool = True,
 ) -> Tensor:
     """`layer` holds the arguments as they were given."""
     function, x, weights = resolve(activation), layer.x, layer.weights
@@ -41,12 +42,14 @@ def run(
         if precision is not None:
             autograd.note_autocast(layer.up, fields[1])
             autograd.note_autocast(layer.down, fields[2])
-    x, given_up, given_down, *rest, ids, sizes = layer
+    x, given_up, given_down, *rest, ids, sizes, starts = layer
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
-    tensors = x, up, down, *rest, *up_parts, *down_parts, ids, sizes
+    tensors = x, up, down, *rest, *up_parts, *down_parts, starts, ids, sizes
     named = function if type(function) is Activation else None
-    options = LayerOptions(named, backend, packing, down_packing, precision, bool(recompute))
+    options = LayerOptions(
+        named, backend, packing, down_packing, precision, bool(recompute), bool(zero_unused)
+    )
     if named is not None and buffers is None:
         return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
 
@@ -77,7 +80,9 @@ def _with_buffers(
     if options.activation is not None:
         return autograd.layer_with_buffers(tensors, options, buffers)
     run = partial(_composed, function, options)
-    return autograd.around_composed(run, plan.layer_of(tensors, options), buffers)
+    return autograd.around_composed(
+        run, plan.layer_of(tensors, options), buffers, options.zero_unused
+    )
 
 
 def buffers_of(

@@ -18,6 +18,8 @@ def mlp(
     down: Tensor,
     batch_sizes: Tensor | None = None,
     *,
+    starts: Tensor | None = None,
+    zero_unused: bool = True,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
@@ -32,11 +34,12 @@ def mlp(
     """row_weights * (down(activation(up(x) + up_bias)) + down_bias), each row by its expert.
 
     Args:
-        x: [M, H], sorted by expert.
+        x: [M, H], sorted by expert, or [E, capacity, H].
         up: [E, 2I, H], or [E, I, H] if the activation has no gate.
         down: [E, H, I].
         batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], the weights and
             biases have no E, and down may have any number of rows.
+        starts, zero_unused: as for gmm.
         row_weights: of x's shape less H; fp32, fp64 or of x's type.
         grad_buffers: for up and down, where the backward pass adds their gradients: a tensor, None,
             or a function that gets add(buffer, accumulate=True) to call then or later.
@@ -44,16 +47,18 @@ def mlp(
         out, input_grad_out: the memory for the result, and for x's gradient. Autograd works.
         precision: as for gmm.
     """
-    layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes)
+    check.capacity_rows("x", x, batch_sizes)
+    layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes, starts=starts)
     buffers = buffers_of(grad_buffers, out, input_grad_out)
-    return run(_check, layer, activation, backend, precision, recompute, buffers)
+    return run(_check, layer, activation, backend, precision, recompute, buffers, zero_unused)
 
 
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
     check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     x = layer.x
     if layer.sizes is not None:
-        check.shape("x", x, [("M", None), ("H", None)])
+        check.shape("x", x, [*check.row_dimensions(x), ("H", None)])
         check.batch_sizes(layer.sizes, layer.up.shape[0], x.device)
+    check.starts(layer.starts, layer.sizes, "x", x)
     if layer.weights is not None:
         check_weights("row_weights", layer, [("rows", n) for n in x.shape[:-1]])

@@ -121,7 +121,7 @@ class Experts(_Mlps):
         (up, up_bias), (down, down_bias) = map(self._projection, self._weight_names())
         factors = [x for name in self._weight_names() for x in adapters.get(name, (None, None))]
         layer = Layer._make(
-            (x, up, down, up_bias, down_bias, expert_weights, *factors, expert_ids, None)
+            (x, up, down, up_bias, down_bias, expert_weights, *factors, expert_ids, None, None)
         )
         return adapted_moe(layer, self.activation, self.precision, self.backend)
 

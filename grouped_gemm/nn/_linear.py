@@ -44,12 +44,21 @@ class GroupedLinear(Quantizable):
     def reset_parameters(self) -> None:
         reset_linear(self.weight, self.bias)
 
-    def forward(self, x: Tensor, batch_sizes: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        batch_sizes: Tensor,
+        *,
+        starts: Tensor | None = None,
+        zero_unused: bool = True,
+    ) -> Tensor:
         return gmm(
             x,
             self.weight,
             batch_sizes,
             trans_b=True,
+            starts=starts,
+            zero_unused=zero_unused,
             bias=self.bias,
             precision=self.precision,
             backend=self.backend,

@@ -10,7 +10,7 @@ from grouped_gemm.plan._shared import Shared
 from grouped_gemm.plan._spec import Spec
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.checks import MAX_DIMENSION
-from grouped_gemm.steps import Builder, Fusion, Product, Weights
+from grouped_gemm.steps import Builder, Fusion, Product, Rows, Weights
 
 
 class Chooser:
@@ -47,6 +47,9 @@ class Chooser:
             return rewrites.adapter_apart(shared, product)
         product = rewrites.in_fp8(shared, product)
         kernel = self._choose(product)
+        if product.groups.layout is Rows.STARTS and Rows.STARTS not in kernel.rows:
+            builder.refused(f"rows as they lie in {kernel.name}", "it takes them packed")
+            return rewrites.packed(shared, product)
         if product.weights is Weights.QUANTIZED and not (
             product.packed.transposed or kernel.sums_either_way
         ):

@@ -23,9 +23,9 @@ from grouped_gemm.steps import (
 
 DIFFERENTIABLE = Layer._fields.index("ids")
 _PARTS = [f"{name}_{part}" for name in ("up", "down") for part in ("scales", "zeros", "order")]
-# Both passes' inputs start so. The forward pass has Layer's other fields next, and the backward
+# Both passes' inputs start so. The forward pass has the ids and the sizes next, and the backward
 # pass has what was kept.
-_COMMON = (*Layer._fields[:DIFFERENTIABLE], *_PARTS)
+_COMMON = (*Layer._fields[:DIFFERENTIABLE], *_PARTS, "starts")
 COMMON = len(_COMMON)
 
 
@@ -36,6 +36,7 @@ class LayerOptions(NamedTuple):
     down_packing: tuple[int, ...] | None = None
     precision: str | None = None
     recompute: bool = False  # the pre-activation, in place of keeping it
+    zero_unused: bool = True
 
 
 class BackwardOptions(NamedTuple):
@@ -47,17 +48,18 @@ class BackwardOptions(NamedTuple):
     down_packing: tuple[int, ...] | None
     precision: str | None
     recompute: bool
+    zero_unused: bool
     needs: tuple[bool, ...]  # which gradients
     defers: tuple[bool, ...]  # whether up's and down's are left to OUTER
 
 
 def layer_of(inputs: Sequence[Any], options: LayerOptions | BackwardOptions) -> Layer:
     """With each weight as one thing. The backward pass's has no ids and no sizes."""
-    parts = inputs[DIFFERENTIABLE:COMMON]
+    *parts, starts = inputs[DIFFERENTIABLE:COMMON]
     up = weight((inputs[1], *parts[:3]), options.packing)
     down = weight((inputs[2], *parts[3:]), options.down_packing)
-    rest = inputs[COMMON : len(LAYER.inputs)] if isinstance(options, LayerOptions) else ()
-    return Layer(inputs[0], up, down, *inputs[3:DIFFERENTIABLE], *rest)
+    ids, sizes = inputs[COMMON : COMMON + 2] if isinstance(options, LayerOptions) else (None, None)
+    return Layer(*(inputs[0], up, down, *inputs[3:DIFFERENTIABLE], ids, sizes, starts))
 
 
 class Kept(NamedTuple):
@@ -98,7 +100,7 @@ def forward(
         routing, sizes, weights = steps.sort(layer.ids, weights, layer.up.shape[0], x.dtype)
     elif weights is not None:
         weights = steps.convert(weights, weight_dtype(x.dtype))
-    groups = Groups(sizes)
+    groups = steps.groups(sizes, layer.starts) if routing is None else Groups(sizes)
 
     # A weight applies before the expert's output is rounded, which in fp16 could overflow. It
     # commutes with the down product, but not with its bias.
@@ -140,7 +142,8 @@ def backward(
 ) -> tuple[Layer, Operands]:
     """The gradients that are needed and not deferred, with x's in `out` if that is given."""
     needs, builder, left = Layer(*options.needs), steps.builder, Operands()
-    x, groups, sums = layer.x, Groups(kept.sizes), weight_dtype(layer.x.dtype)
+    x, sums = layer.x, weight_dtype(layer.x.dtype)
+    groups = Groups(kept.sizes) if kept.slots else steps.groups(kept.sizes, layer.starts)
     defers = dict(zip(("up", "down"), options.defers, strict=True))
     routing = kept.slots and Sorted(builder.contiguous(kept.slots), builder.contiguous(kept.rows))
     weights = layer.weights and steps.convert(kept.row_weights or layer.weights, sums)
@@ -231,7 +234,7 @@ def _write_forward(steps: Steps, inputs: Sequence[Any], options: LayerOptions) -
     if y is None:
         y, kept = forward(steps, layer, options.activation, out, options.recompute)
     if out and y != out:
-        steps.builder.copy(y, out)
+        steps.shared.copy_rows(y, out, steps.groups(layer.sizes, layer.starts), False)
     if steps.spec.schedule.has_out or not keeps_hidden(layer, options):
         kept = kept._replace(hidden=None)
     return [None if out else y, *(x if steps.spec.keep else None for x in kept)]
@@ -271,7 +274,7 @@ def _with_out(schedule: Schedule) -> Schedule:
     )
 
 
-_FORWARD = (*_COMMON, *Layer._fields[DIFFERENTIABLE:])
+_FORWARD = (*_COMMON, "ids", "sizes")
 _BACKWARD = (*_COMMON, *Kept._fields, "grad")
 _UP, _DOWN, _SLOTS = map(_BACKWARD.index, ("up", "down", "slots"))
 _FORWARD_COUNTS = _counts(_FORWARD)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
 from grouped_gemm.plan._shared import Shared
-from grouped_gemm.steps import Activate, Differentiate, Groups, Product, Quantized, Value
+from grouped_gemm.steps import ROWS, Activate, Differentiate, Groups, Product, Quantized, Value
 
 
 def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
@@ -32,6 +32,26 @@ def in_fp8(shared: Shared, product: Product) -> Product:
         return product._replace(fp8=b.transposed and shared.fp8_kernel(dtype) is not None)
     copy = shared.fp8_copy(b.mT, dtype)
     return product if copy is None else product._replace(b=copy.mT, fp8=True)
+
+
+def packed(shared: Shared, product: Product) -> Iterator[Product]:
+    """For a kernel that takes one group after another, and zeroes the rows after them."""
+    groups, out, passes = product.groups, product.out, shared.passes
+    tight = product._replace(groups=Groups(groups.sizes))
+    if not groups.has_gaps and (product.trans_a or not shared.must_spare_unused(out, groups)):
+        yield tight
+        return
+    if product.epilogue is not None:
+        yield from epilogue_apart(shared, product)
+        return
+    places = shared.places(groups)
+    tight = tight._replace(a=passes.gather(product.a, places))
+    if product.trans_a:
+        yield tight._replace(b=passes.gather(product.plain, places))
+        return
+    result = shared.builder.empty((ROWS, product.width), out.dtype)
+    yield tight._replace(out=result, accumulate=False)
+    shared.copy_rows(passes.combine(result, places), out, groups, product.accumulate)
 
 
 def in_slices(shared: Shared, product: Product) -> Iterator[Product]:

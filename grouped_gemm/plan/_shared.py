@@ -3,10 +3,20 @@
 import torch
 
 from grouped_gemm import backends
-from grouped_gemm.backends import Kernel, Request, fp8, sizes
+from grouped_gemm.backends import Kernel, Request, fp8, sizes, spans
 from grouped_gemm.backends.passes import Passes
 from grouped_gemm.plan._spec import Spec
-from grouped_gemm.steps import Groups, Product, Quantized, Rows, Sorted, Value, as_stack
+from grouped_gemm.steps import (
+    ROWS,
+    TOKENS,
+    Groups,
+    Product,
+    Quantized,
+    Rows,
+    Sorted,
+    Value,
+    as_stack,
+)
 
 
 class Shared:
@@ -16,7 +26,9 @@ class Shared:
         self.gathered: dict[Value, Value] = {}  # by the tokens
         self.uses = list(spec.schedule.weights(spec.options))
         self.precision: str | None = spec.option("precision")
-        self._sizes: dict[bool, Value] = {}  # by whether they are on the host
+        self._sizes: dict[bool, Value] = {}  # these two by whether they are on the host
+        self._starts: dict[bool, Value] = {}
+        self._places: Value | None = None
 
     def gather(self, tokens: Value, routing: Sorted | None) -> Value:
         """By a pass, which later products then share."""
@@ -28,7 +40,10 @@ class Shared:
         if product.groups.is_dense and Rows.DENSE in kernel.rows:
             return product
         reader = kernel.backend if kernel.reads_sizes_on_host else None
-        return product._replace(groups=Groups(self.sizes(product.groups.sizes, reader)))
+        groups = product.groups
+        given = self.sizes(groups.sizes, reader)
+        starts = self.starts(groups, reader is not None) if groups.layout is Rows.STARTS else None
+        return product._replace(groups=Groups(given, starts, zero_unused=groups.zero_unused))
 
     def sizes(self, given: Value | None, host_reader: str | None = None) -> Value:
         """A call has one set, which is moved and checked once."""
@@ -40,6 +55,43 @@ class Shared:
                 else sizes.prepare(self.builder, given, device, host_reader, self.spec.blocking)
             )
         return self._sizes[on_host]
+
+    def starts(self, groups: Groups[Value], on_host: bool = False) -> Value:
+        """Likewise."""
+        builder = self.builder
+        if on_host not in self._starts:
+            assert groups.sizes is not None
+            device = torch.device("cpu") if on_host else builder.machine.device
+            given = groups.sizes, groups.starts, groups.by_capacity, ROWS, device
+            result = builder.empty(groups.sizes.shape, torch.int64)
+            self._starts[on_host] = builder.produce(result, spans.find_starts, *given)
+        return self._starts[on_host]
+
+    def spans(self, groups: Groups[Value]) -> tuple[Value | None, Value | None]:
+        """The sizes and the starts, for a mask of the used rows."""
+        if not groups.has_gaps:
+            return groups.sizes, None
+        return self.sizes(groups.sizes), self.starts(groups)
+
+    def places(self, groups: Groups[Value]) -> Value:
+        """Each row's place once the groups are packed, as a gather and a combine take it."""
+        if self._places is None:
+            given = self.sizes(groups.sizes), self.starts(groups), ROWS
+            result = self.builder.empty([TOKENS, 1], torch.int32)
+            self._places = self.builder.produce(result, spans.packed_places, *given)
+        return self._places
+
+    def must_spare_unused(self, out: Value, groups: Groups[Value]) -> bool:
+        """Nobody can tell whether a new tensor's rows were written."""
+        is_callers = out.buffer < self.builder.inputs
+        return is_callers and not (groups.zero_unused or groups.is_dense)
+
+    def copy_rows(self, source: Value, out: Value, groups: Groups[Value], accumulate: bool) -> None:
+        """To accumulate, `source` must have zeros in its unused rows."""
+        if self.must_spare_unused(out, groups) and not accumulate:
+            self.builder.run(spans.copy_used, out, source, *self.spans(groups))
+        else:
+            self.builder.copy(source, out, accumulate)
 
     def fp8_kernel(self, dtype: torch.dtype) -> Kernel | None:
         """If FP8 products are asked for, and any kernel can run them."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grouped_gemm.backends import torch_steps
+from grouped_gemm.backends import spans
 from grouped_gemm.plan._spec import FIXED, SLOTS, Schedule, WeightUse
 from grouped_gemm.plan._steps import Steps
 from grouped_gemm.steps import (
@@ -28,6 +28,7 @@ class ProductInputs(NamedTuple):
     b: Any
     bias: Any
     sizes: Any  # without them the product is dense, and b, the bias and a stack have no E
+    starts: Any = None
     b_scales: Any = None
     b_zeros: Any = None
     b_order: Any = None
@@ -43,6 +44,7 @@ class ProductOptions(NamedTuple):
     accumulate: bool = False
     dtype: torch.dtype | None = None  # the result's
     precision: str | None = None
+    zero_unused: bool = True
     order: tuple[int, ...] | None = None  # of the result's dimensions in memory, outermost first
     steady: bool = False  # a dense product's row has the same bits in any batch, if ours can run it
 
@@ -88,8 +90,8 @@ class MoveOptions(NamedTuple):
 
 def _product(steps: Steps, values: Sequence[Any], options: ProductOptions) -> Results:
     """Gives the result, unless `out` takes it, and the pre-activation, if it is to be kept."""
-    a, b, bias, sizes, *parts, out = values
-    b, groups = weight((b, *parts), options.packing), Groups(sizes)
+    a, b, bias, sizes, starts, *parts, out = values
+    b, groups = weight((b, *parts), options.packing), steps.groups(sizes, starts)
     b = b.mT if options.trans_b else b
     dtype, pre = out.dtype if out else options.dtype or a.dtype, None
     if out and not options.activation and not steps.spec.overlapping:
@@ -101,11 +103,12 @@ def _product(steps: Steps, values: Sequence[Any], options: ProductOptions) -> Re
     elif options.activation:
         result, pre = steps.activated(a, b, groups, bias, options.activation, dtype=dtype)
         if not (groups.is_dense or options.activation.keeps_zero):
-            steps.builder.run(torch_steps.clear_unused, result, sizes)
+            steps.builder.run(spans.clear_unused, result, *steps.shared.spans(groups))
     else:
         result = steps.product(a, b, groups, bias, dtype)
     if out:
-        steps.builder.copy(result, out, options.accumulate)
+        rows = Groups() if options.trans_a else groups
+        steps.shared.copy_rows(result, out, rows, options.accumulate)
     return [None if out else result, pre]
 
 
@@ -131,9 +134,10 @@ def _move(steps: Steps, values: Sequence[Value], options: MoveOptions) -> Result
 
 def _outer(steps: Steps, values: Sequence[Any], options: OuterOptions) -> Results:
     """A weight's gradient into `out`. With slots, `a` holds the tokens."""
-    a, b, sizes, slots, rows, out = values
+    a, b, sizes, starts, slots, rows, out = values
     routing = slots and Sorted(*map(steps.builder.contiguous, (slots, rows)))
-    steps.outer(a, b, Groups(sizes), out, routing, options.accumulate)
+    groups = Groups(sizes) if routing else steps.groups(sizes, starts)
+    steps.outer(a, b, groups, out, routing, options.accumulate)
     return []
 
 
@@ -144,7 +148,7 @@ def _cast(steps: Steps, values: Sequence[Value], options: CastOptions) -> Result
     return [None, None] if copy is None else copy.parts[:2]
 
 
-_PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 6, TOKENS), (TOKENS, TOKENS, *[FIXED] * 6)
+_PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 7, TOKENS), (TOKENS, TOKENS, *[FIXED] * 7)
 PRODUCT = Schedule(
     "product",
     ProductInputs._fields,
@@ -154,12 +158,12 @@ PRODUCT = Schedule(
     has_out=True,
     weights=lambda options: [] if options.trans_a else [WeightUse(1, not options.trans_b)],
 )
-_SORTED, _ROUTED = ((TOKENS, count, FIXED, ROWS, SLOTS, FIXED) for count in (TOKENS, ROWS))
+_SORTED, _ROUTED = ((TOKENS, count, FIXED, FIXED, ROWS, SLOTS, FIXED) for count in (TOKENS, ROWS))
 OUTER = Schedule(
     "outer",
-    ("a", "b", "sizes", "slots", "rows", "out"),
+    ("a", "b", "sizes", "starts", "slots", "rows", "out"),
     OuterOptions,
-    lambda inputs, _: _SORTED if inputs[3] is None else _ROUTED,
+    lambda inputs, _: _SORTED if inputs[4] is None else _ROUTED,
     _outer,
     has_out=True,
 )

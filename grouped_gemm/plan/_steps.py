@@ -52,6 +52,12 @@ class Steps:
             self.builder.run(torch_steps.check_ids, layer.ids, layer.up.shape[0])
         return few_slots.lower(self.builder, layer, activation, casts)
 
+    def groups(self, sizes: Value | None, starts: Value | None) -> Groups[Value]:
+        """Of rows that come sorted. A sum into `out` leaves unused rows alone in any case."""
+        spec = self.spec
+        zeroes = spec.option("zero_unused") is not False or bool(spec.option("accumulate"))
+        return Groups(sizes, starts, sizes is not None and spec.dims == 2, zeroes)
+
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype
     ) -> tuple[Sorted, Value, Value | None]:
@@ -66,7 +72,7 @@ class Steps:
 
     def weigh(self, x: Value, weights: Value, groups: Groups[Value], dtype: torch.dtype) -> Value:
         out = x if x.dtype == dtype else self.builder.empty(x.shape, dtype)
-        self.builder.run(torch_steps.weigh, x, weights, groups.sizes, out)
+        self.builder.run(torch_steps.weigh, x, weights, *self.shared.spans(groups), out)
         return out
 
     def gradient_of(self, x: Value, dtype: torch.dtype) -> Value:

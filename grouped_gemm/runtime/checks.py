@@ -83,6 +83,34 @@ def batch_sizes(value: Tensor, experts: int | None, on: torch.device) -> None:
         raise ValueError(f"batch_sizes is on {value.device}; expected the CPU or {on}")
 
 
+def row_dimensions(rows: Tensor) -> list[tuple[str, int | None]]:
+    return [("E", None), ("capacity", None)] if rows.dim() == 3 else [("M", None)]
+
+
+def capacity_rows(name: str, rows: object, sizes: object) -> None:
+    """It runs on every call, since a plan does not know how its rows are shared out."""
+    if (
+        isinstance(rows, Tensor)
+        and rows.ndim == 3
+        and isinstance(sizes, Tensor)
+        and sizes.ndim == 1
+    ):
+        shape(name, rows, [("E", sizes.shape[0]), ("capacity", None), ("width", None)])
+
+
+def starts(value: Tensor | None, sizes: Tensor | None, name: str, rows: Tensor) -> None:
+    if value is None:
+        return
+    if sizes is None:
+        raise ValueError("starts is given, but batch_sizes is None; expected both")
+    if rows.dim() == 3:
+        raise ValueError(f"starts is given, but {name} is [E, capacity, width]; expected None")
+    tensor("starts", value, INTEGERS)
+    shape("starts", value, [("E", sizes.shape[0])])
+    if value.device != sizes.device:
+        raise ValueError(f"starts is on {value.device}; expected {sizes.device}, like batch_sizes")
+
+
 def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
     """Checks tensors that must share a device and a float type. Returns that type.
 

@@ -20,3 +20,4 @@ class Layer(NamedTuple):
     # The fields above may need gradients.
     ids: Any = None
     sizes: Any = None  # with neither these nor ids, the layer is dense
+    starts: Any = None

@@ -31,7 +31,8 @@ MACHINES = {
 def kernel_rows():
     for kernel in (*DENSE_KERNELS, *KERNELS):
         types = ", ".join(name for dtype, name in TYPES.items() if dtype in kernel.dtypes)
-        rows = "dense" if kernel.rows == Rows.DENSE else "any"
+        rows = "any" if Rows.STARTS in kernel.rows else "packed"
+        rows = "dense" if kernel.rows == Rows.DENSE else rows
         yield kernel.name, kernel.weights.value, rows, types, kernel.fusions.words()
 
 
@@ -80,6 +81,8 @@ def random_call(seed):
             partial(linear, x, weight(width, hidden), new(width, maybe=True), **ending),
             partial(mlp, x, **layer(), **fp8),
             partial(mlp, x, batch_sizes=sizes, row_weights=new(rows), **layer(8), **fp8),
+            partial(mlp, x, batch_sizes=sizes, starts=sizes, zero_unused=False, **layer(8), **fp8),
+            partial(mlp, new(8, rows, hidden), batch_sizes=sizes, **layer(8), **fp8),
             partial(moe, x, ids, new(rows, 2), **layer(8), **fp8),
             lambda: router(x, return_aux=True)[1].z_loss,
         ]
@@ -91,7 +94,7 @@ def test_every_launch_gives_its_launcher_what_it_takes():
     """The compiled module checks that as it makes a program."""
     torch.use_deterministic_algorithms(False)
     seen = set()
-    for seed in range(700):
+    for seed in range(900):
         for each in plans(gpu([90, 90, 90, 80, 100, 90, 70][seed % 7]), random_call(seed)):
             Runner(each)
             seen |= {step.name for step in each.instructions()}

@@ -321,7 +321,10 @@ def test_compiles_and_passes_opcheck(target):
     bias, sizes = layer.experts.gate_up_proj_bias, target.sizes([9, 0, 1, 20])
     options = {"activation": layer.experts.activation, "backend": target.backend, "trans_b": True}
     opcheck(
-        product, (x.requires_grad_(), values, bias, sizes, *parts, None), packing=packing, **options
+        product,
+        (x.requires_grad_(), values, bias, sizes, None, *parts, None),
+        packing=packing,
+        **options,
     )
 
 

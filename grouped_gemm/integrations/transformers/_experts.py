@@ -202,7 +202,7 @@ def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapte
     weights = weights if weights.dtype == x.dtype else weights.float()
     factors = (*adapters.get(name, (None, None)), *adapters.get("down_proj", (None, None)))
     layer = Layer._make(
-        (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None)
+        (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None, None)
     )
     precision = getattr(experts, PRECISION) if PRECISION in experts.__dict__ else None
     return adapted_moe(layer, _activation(experts), precision or precision_of(experts.config))
