@@ -220,6 +220,7 @@ def python(*arguments, **options):
 def torchrun(ranks, *arguments):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    run = python(*launch, "--nproc-per-node", ranks, *arguments, env=env, timeout=240)
+    launch += ["--nproc-per-node", ranks, "tests/run_rank.py"]
+    run = python(*launch, *arguments, env=env, timeout=240)
     assert run.returncode == 0, run.stderr
     return run.stdout

@@ -1,0 +1,15 @@
+"""Runs a script as one rank, and then leaves without shutting Python down.
+
+While a mesh holds its group, gloo's threads outlive destroy_process_group. One that frees its last
+tensor during the shutdown aborts the process, as on a busy machine: pytorch/pytorch#190489.
+"""
+
+import os
+import runpy
+import sys
+
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+sys.stdout.flush()
+os._exit(0)
