@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import grouped_gemm
-from grouped_gemm.distributed import clip_grad_norm_, shard_experts
+from grouped_gemm.distributed import clip_grad_norm_, shard_experts, sharded_parameters
 
 BYTES = 256
 HEAD = 32
@@ -68,9 +68,7 @@ def distribute(model: Transformer, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = torch.distributed.init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    layers = [m for m in model.modules() if isinstance(m, grouped_gemm.nn.MoE)]
-    sharded = {p for layer in layers for p in shard_experts(layer, mesh).experts.parameters()}
-    fully_shard(model, mesh=mesh, ignored_params=sharded)
+    fully_shard(shard_experts(model, mesh), mesh=mesh, ignored_params=sharded_parameters(model))
 
 
 def train(text: bytes, args: argparse.Namespace) -> Iterator[float]:

@@ -1,6 +1,19 @@
 """Expert parallelism on torch.distributed."""
 
 from grouped_gemm.distributed._clip import clip_grad_norm_
-from grouped_gemm.distributed._experts import shard_experts
+from grouped_gemm.distributed._shard import (
+    check_sharding,
+    count_share,
+    shard,
+    shard_experts,
+    sharded_parameters,
+)
 
-__all__ = ["clip_grad_norm_", "shard_experts"]
+__all__ = [
+    "check_sharding",
+    "clip_grad_norm_",
+    "count_share",
+    "shard",
+    "shard_experts",
+    "sharded_parameters",
+]

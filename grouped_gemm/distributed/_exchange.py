@@ -6,51 +6,69 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+OUT_OF_STEP = "the ranks are calling different layers; expected every rank to make the same calls"
+
 
 class Route(NamedTuple):
-    """How many rows go to each rank of a group, and how many come from it."""
+    """How many rows go to each rank of a group, and how many come from it. None is equal shares."""
 
     group: dist.ProcessGroup
-    sent: list[int]
-    received: list[int]
+    sent: list[int] | None = None
+    received: list[int] | None = None
+
+
+def agree(group: dist.ProcessGroup, rows: Tensor, slots: Tensor, tag: Tensor) -> tuple[Route, int]:
+    """From the rows and slots for each rank: the route, and the slots that come to this one.
+
+    Waits for the device once.
+    """
+    sent = torch.stack([rows.long(), slots, tag.expand_as(slots)], 1)
+    both = torch.cat([sent, carry(sent, *Route(group))], 1).T.tolist()
+    sent_rows, _, own_tags, received_rows, received_slots, tags = both
+    if tags != own_tags:
+        raise RuntimeError(OUT_OF_STEP)
+    return Route(group, sent_rows, received_rows), sum(received_slots)
+
+
+def carry(
+    rows: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None
+) -> Tensor:
+    out = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
+    dist.all_to_all_single(out, rows.contiguous(), received, sent, group=group)
+    return out
+
+
+class Send(torch.autograd.Function):
+    """Carries tokens and weights in one node, so all ranks carry their gradients in one order."""
 
     @staticmethod
-    def agree(group: dist.ProcessGroup, rows: Tensor, slots: Tensor) -> tuple["Route", int]:
-        """From the rows and slots for each rank: the route, and the slots that come to this one.
-
-        Waits for the device once.
-        """
-        sent = torch.stack([rows.long(), slots], 1)
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=group)
-        sent_rows, _, received_rows, received_slots = torch.cat([sent, received], 1).T.tolist()
-        return Route(group, sent_rows, received_rows), sum(received_slots)
-
-    def back(self) -> "Route":
-        return Route(self.group, self.received, self.sent)
-
-    def carry(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(sum(self.received), *rows.shape[1:])
-        dist.all_to_all_single(out, rows.contiguous(), self.received, self.sent, group=self.group)
-        return out
-
-
-class Exchange(torch.autograd.Function):
-    """Carries several tensors in one node, so that all ranks carry their gradients in one order."""
+    def forward(ctx: Any, x: Tensor, weights: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+        ctx.route, ctx.needs = route, (x.requires_grad, weights.requires_grad)
+        x, weights = carry(x, *route), carry(weights, *route)
+        if not ctx.needs[0]:
+            ctx.mark_non_differentiable(x)
+        elif not ctx.needs[1]:
+            ctx.mark_non_differentiable(weights)
+        return x, weights
 
     @staticmethod
-    def forward(ctx: Any, route: Route, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad_x: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
+        group, sent, received = ctx.route
+        return (
+            carry(grad_x, group, received, sent) if ctx.needs[0] else None,
+            carry(grad_weights, group, received, sent) if ctx.needs[1] else None,
+            None,
+        )
+
+
+class Return(torch.autograd.Function):
+    """Carries results back along the route."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, route: Route) -> Tensor:
         ctx.route = route
-        carried = tuple(map(route.carry, tensors))
-        needs = ctx.needs_input_grad[1:]
-        ctx.mark_non_differentiable(
-            *(x for x, need in zip(carried, needs, strict=True) if not need)
-        )
-        return carried
+        return carry(y, route.group, route.received, route.sent)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        back, needs = ctx.route.back(), ctx.needs_input_grad[1:]
-        return None, *(
-            back.carry(g) if need else None for g, need in zip(grads, needs, strict=True)
-        )
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return carry(grad, *ctx.route), None

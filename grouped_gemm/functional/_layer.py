@@ -155,9 +155,11 @@ def check_parameters(
         check.shape("up_bias", up_bias, [*experts, (width[0], up.shape[-2])])
     if down_bias is not None:
         check.shape("down_bias", down_bias, [*experts, ("H" if grouped else "out", down.shape[-2])])
-
-
-def check_weights(name: str, layer: Layer, shape: list[tuple[str, int]]) -> None:
-    check.tensor(name, layer.weights, (torch.float32, layer.x.dtype))
-    check.device(name, layer.weights, layer.x.device)
-    check.shape(name, layer.weights, shape)
+    for name, weight, a, b in (
+        ("up", up, layer.up_a, layer.up_b),
+        ("down", down, layer.down_a, layer.down_b),
+    ):
+        if a is not None or b is not None:
+            check.operands(x, {"x": x, f"{name}_a": a, f"{name}_b": b})
+            check.shape(f"{name}_a", a, [*experts, ("r", None), ("K", weight.shape[-1])])
+            check.shape(f"{name}_b", b, [*experts, ("N", weight.shape[-2]), ("r", a.shape[1])])

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from grouped_gemm.autograd import GradBuffer
 from grouped_gemm.functional._activation import ActivationLike
-from grouped_gemm.functional._layer import buffers_of, check_parameters, check_weights, run
+from grouped_gemm.functional._layer import buffers_of, check_parameters, run
 from grouped_gemm.plan import LayerOptions
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.steps import Layer
@@ -53,6 +54,13 @@ def mlp(
     return run(_check, layer, activation, backend, precision, recompute, buffers, zero_unused)
 
 
+def adapted_mlp(
+    layer: Layer, activation: ActivationLike, precision: str | None, backend: str | None
+) -> Tensor:
+    """As adapted_moe."""
+    return run(_check, layer, activation, backend, precision)
+
+
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
     check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     x = layer.x
@@ -61,4 +69,6 @@ def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
         check.batch_sizes(layer.sizes, layer.up.shape[0], x.device)
     check.starts(layer.starts, layer.sizes, "x", x)
     if layer.weights is not None:
-        check_weights("row_weights", layer, [("rows", n) for n in x.shape[:-1]])
+        check.tensor("row_weights", layer.weights, (torch.float32, x.dtype))
+        check.device("row_weights", layer.weights, x.device)
+        check.shape("row_weights", layer.weights, [("rows", n) for n in x.shape[:-1]])

@@ -77,10 +77,8 @@ class _Merging:
                 f"{key} is in transformers' FP8 experts; expected a model from "
                 "grouped_gemm.integrations.transformers.from_pretrained to merge into"
             )
-        if is_packed(getattr(weight, "_local_tensor", None)):
-            raise ValueError(
-                f"{key} is quantised and sharded; expected a whole model to merge into"
-            )
+        if is_packed(getattr(weight, "_local_tensor", None)) or "sharding" in vars(owner):
+            raise ValueError(f"{key} is sharded; expected a whole model to merge into")
         for name in (self.active_adapters if names is None else names) if is_packed(weight) else ():
             factors = [each[name].weight for each in (self.lora_A, self.lora_B) if name in each]
             if not all(x.is_meta or x.isfinite().all() for x in factors):

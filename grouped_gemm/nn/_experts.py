@@ -92,6 +92,8 @@ class Experts(_Mlps):
         gated: whether a callable activation halves the width. A named one says so itself.
     """
 
+    sharding: Any = None  # which shard_experts sets
+
     def __init__(
         self,
         hidden: int,
@@ -116,14 +118,16 @@ class Experts(_Mlps):
         self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, adapters: Any = None
     ) -> Tensor:
         """`adapters` holds LoRA's a [E, r, K] and b [E, N, r], by the name of their weight."""
-        if adapters is None:
+        if adapters is None and self.sharding is None:
             return moe(x, expert_ids, expert_weights, **self._arguments())
-        (up, up_bias), (down, down_bias) = map(self._projection, self._weight_names())
-        factors = [x for name in self._weight_names() for x in adapters.get(name, (None, None))]
-        layer = Layer._make(
-            (x, up, down, up_bias, down_bias, expert_weights, *factors, expert_ids, None, None)
-        )
-        return adapted_moe(layer, self.activation, self.precision, self.backend)
+        names, adapters = self._weight_names(), adapters or {}
+        (up, up_bias), (down, down_bias) = map(self._projection, names)
+        stacks, run = [up, down, up_bias, down_bias], adapted_moe
+        if self.sharding is not None:
+            stacks, run = [self.sharding.local(each) for each in stacks], self.sharding.moe
+        factors = [each for name in names for each in adapters.get(name, (None, None))]
+        layer = Layer(*(x, *stacks, expert_weights, *factors, expert_ids))
+        return run(layer, self.activation, self.precision, self.backend)
 
     def extra_repr(self) -> str:
         names = "hidden", "intermediate", "num_experts", "activation"

@@ -111,6 +111,19 @@ def starts(value: Tensor | None, sizes: Tensor | None, name: str, rows: Tensor) 
         raise ValueError(f"starts is on {value.device}; expected {sizes.device}, like batch_sizes")
 
 
+def routing(x: Tensor, ids: Tensor, weights: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """`dtypes` are the weights'."""
+    leading = [("tokens", n) for n in x.shape[:-1]]
+    tensor("expert_ids", ids, INTEGERS)
+    device("expert_ids", ids, x.device)
+    shape("expert_ids", ids, [*leading, ("top_k", None)])
+    tensor("expert_weights", weights, dtypes)
+    device("expert_weights", weights, x.device)
+    shape("expert_weights", weights, [*leading, ("top_k", ids.shape[-1])])
+    if (count := ids.numel()) > MAX_DIMENSION:
+        raise ValueError(f"expert_ids has {count} slots; expected at most {MAX_DIMENSION}")
+
+
 def operands(first: Tensor, named: dict[str, Any]) -> torch.dtype:
     """Checks tensors that must share a device and a float type. Returns that type.
 

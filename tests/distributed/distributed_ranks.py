@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -11,12 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from grouped_gemm import keep_fp8_weights, mlp, nn
-from grouped_gemm.distributed import _exchange, clip_grad_norm_, shard_experts
+from grouped_gemm.distributed import _layer, clip_grad_norm_, shard_experts, sharded_parameters
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 dist.init_process_group(
@@ -35,7 +37,7 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def check_against_one_process(sharded, plain, counts):
+def check_against_one_process(sharded, plain, counts, averages=True):
     """Rank r has counts[r] tokens, and the loss is the mean of the ranks' losses."""
     x = torch.randn(sum(counts), 16, device=DEVICE, requires_grad=True)
     expected = plain(x)
@@ -47,7 +49,7 @@ def check_against_one_process(sharded, plain, counts):
     close(y, expected.split(counts)[RANK])
     close(mine.grad / RANKS, x.grad.split(counts)[RANK])
     for ours, theirs in zip(sharded.parameters(), plain.parameters(), strict=True):
-        if not isinstance(ours, DTensor):  # as DDP would
+        if averages and ours.requires_grad and not isinstance(ours, DTensor):  # as DDP would
             dist.all_reduce(ours.grad.div_(RANKS))
         close(whole(ours.grad), theirs.grad)
 
@@ -66,14 +68,42 @@ for counts, favoured in [
     ([4, 5, 0, 3], [0, 1]),
     ([0] * 4, []),
 ]:
-    plain = make_layer()
-    plain.gate.selection_bias[favoured] = 10  # then only rank 0 receives tokens
-    check_against_one_process(shard_experts(copy.deepcopy(plain), mesh), plain, counts[:RANKS])
+    for max_tokens, format in itertools.product((None, 9), (None, "int4", "fp8")):
+        plain = make_layer()
+        plain.gate.selection_bias[favoured] = 10  # then only rank 0 receives tokens
+        if format:
+            nn.quantize_module(plain, format)
+        layer = shard_experts(copy.deepcopy(plain), mesh, max_tokens=max_tokens)
+        check_against_one_process(layer, plain, counts[:RANKS])
+
+# With max_tokens, both passes are one graph, which all layers share.
+layers = [shard_experts(make_layer(seed), mesh, max_tokens=9) for seed in range(2)]
+with torch._dynamo.config.patch(error_on_recompile=True):
+    for seed, layer in enumerate(layers):
+        layer.compile(fullgraph=True, backend="aot_eager")
+        check_against_one_process(layer, make_layer(seed), [9, 5, 7, 3][:RANKS])
+with pytest.raises(ValueError, match="x has 10 tokens; expected at most max_tokens, 9"):
+    shard_experts(make_layer(), mesh, max_tokens=9)(torch.randn(2, 5, 16, device=DEVICE))
+
+# A whole model, under DDP and under one fully_shard.
+for wrapper in ("ddp", "fsdp"):
+    plain = torch.nn.Sequential(make_layer(), torch.nn.Linear(16, 16, device=DEVICE), make_layer(1))
+    model = shard_experts(copy.deepcopy(plain), mesh)
+    if wrapper == "ddp":
+        model = DistributedDataParallel(torch.nn.Sequential(model))
+    else:
+        fully_shard(model, mesh=mesh, ignored_params=sharded_parameters(model))
+    check_against_one_process(model, plain, [9, 5, 7, 3][:RANKS], averages=False)
+
+for max_tokens in (None, 9) if RANKS > 1 else ():
+    layers = [shard_experts(make_layer(), mesh, max_tokens=max_tokens) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="the ranks are calling different layers"):
+        layers[RANK == 0](torch.randn(5, 16, device=DEVICE))
 
 # Both of each token's experts live on rank 0, and it travels once.
-layer, routes, agree = shard_experts(make_layer(), mesh), [], _exchange.Route.agree
+layer, routes, agree = shard_experts(make_layer(), mesh), [], _layer.agree
 layer.gate.selection_bias[:2] = 10
-_exchange.Route.agree = lambda *arguments: routes.append(agree(*arguments)) or routes[-1]
+_layer.agree = lambda *arguments: routes.append(agree(*arguments)) or routes[-1]
 layer(torch.randn(5, 16, device=DEVICE))
 assert [route.sent for route, _ in routes] == [[5] + [0] * (RANKS - 1)]
 
@@ -82,6 +112,12 @@ with pytest.raises(TypeError, match=r"up is a DTensor; .* to_local\(\)"):
     mlp(x, layer.experts.gate_up_proj, layer.experts.down_proj, torch.ones(8, dtype=torch.int32))
 with pytest.raises(TypeError, match="shard the experts once"):
     shard_experts(layer, mesh)
+with pytest.raises(TypeError, match="this Linear has no experts"):
+    shard_experts(torch.nn.Linear(2, 2), mesh)
+with pytest.raises(ValueError, match="max_tokens is 0; expected a positive integer"):
+    shard_experts(make_layer(), mesh, max_tokens=0)
+with pytest.raises(ValueError, match=r"expert_weights has shape \[5, 1\]"):
+    layer.experts(x[:5], torch.zeros(5, 2, device=DEVICE).long(), x[:5, :1])
 if RANKS > 1:
     with pytest.raises(
         ValueError, match=f"has 7 experts; expected a multiple of the mesh's {RANKS}"
@@ -129,14 +165,29 @@ close(after, layers(batches[0]), rtol=0, atol=0)
 if RANKS == 4:
     grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "ep"))
     layer = shard_experts(make_layer(), grid["ep"])
+    with pytest.raises(ValueError, match="DDP cannot average its copies' gradients"):
+        DistributedDataParallel(layer)
     fully_shard(layer.experts, mesh=grid["dp"])
     fully_shard(layer, mesh=mesh)
     check_against_one_process(layer, make_layer(), [9, 0, 7, 3])
-    dcp.save(layer.state_dict(), checkpoint_id=FOLDER)
+    packed = shard_experts(nn.quantize_module(make_layer(), "int4"), mesh)
+    dcp.save({"plain": layer.state_dict(), "int4": packed.state_dict()}, checkpoint_id=FOLDER)
 elif FOLDER.exists():
+    packed = shard_experts(nn.quantize_module(make_layer(seed=1), "int4"), mesh)
     state = shard_experts(make_layer(seed=1), mesh).state_dict()
-    dcp.load(state, checkpoint_id=FOLDER)
+    dcp.load(both := {"plain": state, "int4": packed.state_dict()}, checkpoint_id=FOLDER)
     close({k: whole(v) for k, v in state.items()}, make_layer().state_dict(), rtol=0, atol=0)
+    packed.load_state_dict(both["int4"])
+    check_against_one_process(packed, nn.quantize_module(make_layer(), "int4"), [9, 5][:RANKS])
     print("loaded")
+
+# A rank that makes no call at all gives the others an error, at their group's time limit.
+if RANKS == 2:
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    layer = shard_experts(make_layer(), DeviceMesh.from_group(group, DEVICE))
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            layer(torch.randn(5, 16, device=DEVICE))
+    dist.barrier()
 
 dist.destroy_process_group()

@@ -1,13 +1,17 @@
 """Expert parallelism, in real processes. distributed_ranks.py has the checks."""
 
 import json
+import math
 import re
 
 import pytest
 import torch
 
+import grouped_gemm  # noqa: F401 (the docs' example uses it)
+from layer_support import reference_mlp
 from support import ROOT, torchrun
 
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="its FSDP2 sums over gloo")
 
 
@@ -34,7 +38,24 @@ def test_one_rank_over_nccl(tmp_path):
 def test_the_example_in_the_docs_runs(tmp_path):
     if torch.cuda.device_count() in range(1, 4):
         pytest.skip("needs four GPUs, or none")
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)[1]
     end = "assert 0 < norm < 10\ntorch.distributed.destroy_process_group()\n"
-    (tmp_path / "example.py").write_text(code + end)
+    (tmp_path / "example.py").write_text(EXAMPLES[0] + end)
     torchrun(4, tmp_path / "example.py")
+
+
+def test_the_docs_calls_for_deepep_agree():
+    """On imitations of what its three modes give one rank, with NaN wherever they write nothing."""
+    tokens, up, down = torch.randn(9, 16), torch.randn(4, 16, 16) / 4, torch.randn(4, 16, 8)
+    local_ids, align = torch.tensor([[0], [3], [-1], [0], [2], [0], [3], [0], [0]]), 4
+    owned = [tokens[local_ids[:, 0] == expert] for expert in range(4)]
+    stack, rows = torch.full((4, 9, 16), math.nan), torch.full((24, 16), math.nan)
+    spans = [slice(0, 5), slice(8, 8), slice(8, 9), slice(12, 14)]
+    for expert, span in enumerate(spans):
+        stack[expert, : len(owned[expert])] = rows[span] = owned[expert]
+    counts, ends = torch.tensor([5, 0, 1, 2]).int(), torch.tensor([x.stop for x in spans]).int()
+    exec(EXAMPLES[1], names := globals() | locals() | {"slot_weights": torch.ones(9, 1)})
+    for expert, span in enumerate(spans):
+        expected = reference_mlp(owned[expert], up[expert], down[expert])
+        torch.testing.assert_close(names["normal"][local_ids[:, 0] == expert], expected)
+        torch.testing.assert_close(names["low_latency"][expert, : counts[expert]], expected)
+        torch.testing.assert_close(names["expanded"][span], expected)

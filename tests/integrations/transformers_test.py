@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from grouped_gemm import Activation, nn
-from support import BF16, FP32, ROOT, assert_same, each_device, python
+from support import BF16, FP32, ROOT, assert_same, each_device, python, torchrun
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 integration = importlib.import_module("grouped_gemm.integrations.transformers._experts")
@@ -220,7 +220,10 @@ def test_compiles_as_one_graph(kind):
     torch.testing.assert_close(logits_and_gradients(model, tokens), expected)
 
 
-def test_the_example_fine_tunes_a_folder_with_lora(tmp_path):
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_the_example_fine_tunes_a_folder_with_lora(tmp_path, ranks):
+    if ranks and torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
     pytest.importorskip("peft")
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.models.WordLevel({str(n): n for n in range(64)}, unk_token="0")
@@ -232,10 +235,14 @@ def test_the_example_fine_tunes_a_folder_with_lora(tmp_path):
     text.write_text("3 1 4 15 9 2 6 5 " * 20)
 
     options = ["--steps", "25", "--context", "16", "--lr", "0.02"]
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    run = python("examples/finetune.py", folder, text, adapter, *options, env=env)
-    assert run.returncode == 0, run.stderr
-    first, last = map(float, re.search(r"Loss (\S+) -> (\S+)\.", run.stdout).groups())
+    command = "examples/finetune.py", folder, text, adapter, *options
+    if ranks:
+        out = torchrun(ranks, *command)
+    else:
+        run = python(*command, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        assert run.returncode == 0, run.stderr
+        out = run.stdout
+    first, last = map(float, re.search(r"Loss (\S+) -> (\S+)\.", out).groups())
     assert last < 0.6 * first
     assert (adapter / "adapter_model.safetensors").exists()
 

@@ -19,6 +19,7 @@ class Config(QuantizationConfigMixin):
         self.quant_method, self.version, self.weights = NAME, version, list(weights)
         self.source = loading.get("source")  # another package's quantization_config
         self.quantize: Any = loading.get("quantize")  # quant.quantize's arguments
+        self.share: Any = loading.get("share")  # this rank and the ranks, if they share the experts
         self.key_mapping = loading.get("key_mapping")
         self.offload_folder: Any = loading.get("offload_folder")
 

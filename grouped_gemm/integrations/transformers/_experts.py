@@ -188,13 +188,19 @@ def weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters) -> Tensor:
+def _moe(
+    experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapters, rows_per_token: int
+) -> Tensor:
     name, _ = weight_names(experts)
     up, down = getattr(experts, name), experts.down_proj
-    if experts.is_transposed:
-        up, down = transpose(up), transpose(down)
     up_bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
     down_bias = experts.down_proj_bias if experts.has_bias else None
+    moe: Any = adapted_moe
+    if "sharding" in experts.__dict__:
+        up, down, up_bias, down_bias = map(experts.sharding.local, (up, down, up_bias, down_bias))
+        moe = functools.partial(experts.sharding.moe, rows_per_token=rows_per_token)
+    if experts.is_transposed:
+        up, down = transpose(up), transpose(down)
     dtype = autocast_dtype(x)
     if dtype is None:  # as transformers' default does
         dtype = x.dtype if is_packed(down) else down.dtype
@@ -205,7 +211,7 @@ def _moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, adapters: Adapte
         (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None, None)
     )
     precision = getattr(experts, PRECISION) if PRECISION in experts.__dict__ else None
-    return adapted_moe(layer, _activation(experts), precision or precision_of(experts.config))
+    return moe(layer, _activation(experts), precision or precision_of(experts.config))
 
 
 def _normed_moe(
@@ -214,7 +220,7 @@ def _normed_moe(
     """The norm comes before the weighted sum, so each slot goes through as a token of its own."""
     slots, last = ids.reshape(-1, 1), experts.down_proj.shape[0] - 1
     ones = torch.ones_like(slots, dtype=torch.float32)
-    y = _moe(experts, x.repeat_interleave(ids.shape[1], 0), slots, ones, adapters)
+    y = _moe(experts, x.repeat_interleave(ids.shape[1], 0), slots, ones, adapters, ids.shape[1])
     y = experts._apply_post_expert_norm(y, slots[:, 0].clamp(0, last))
     weights = torch.where((ids >= 0) & (ids <= last), weights, 0)
     return (y.unflatten(0, ids.shape) * weights.unsqueeze(-1)).sum(1)
@@ -228,8 +234,17 @@ def run(
     if unknown:
         warn_of(experts, unknown)
         y = _eager(experts)(experts, x, ids, weights)
+    elif _is_normed(experts):
+        y = _normed_moe(experts, x, ids, weights, adapters)
     else:
-        y = (_normed_moe if _is_normed(experts) else _moe)(experts, x, ids, weights, adapters)
+        y = _moe(
+            experts,
+            x,
+            ids,
+            weights,
+            adapters,
+            experts.rows_per_token if "rows_per_token" in experts.__dict__ else 1,
+        )
     return cast(x.dtype, y)[0]
 
 

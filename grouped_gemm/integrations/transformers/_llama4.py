@@ -48,4 +48,4 @@ def adopt(block: Any) -> None:
     for experts in block.experts.modules():
         if type(experts) is theirs.Llama4TextExperts:
             experts.__class__, block.__class__ = Llama4TextExperts, Llama4TextMoe
-            experts.config = block.shared_expert.config
+            experts.config, experts.rows_per_token = block.shared_expert.config, block.top_k

@@ -4,8 +4,10 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from grouped_gemm import distributed
 from grouped_gemm.integrations.transformers._checkpoint import (
     Files,
     optional_file,
@@ -45,6 +47,8 @@ def from_pretrained(
     group_size: int | None = None,
     symmetric: bool = True,
     precision: str | None = "saved",
+    mesh: DeviceMesh | None = None,
+    max_tokens: int | None = None,
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
@@ -56,6 +60,7 @@ def from_pretrained(
             experts' weights is quantised as it is loaded.
         precision: of the experts' products, as for grouped_gemm.moe. By default the one that
             the model was saved with, if any.
+        mesh, max_tokens: as for shard_experts. Each rank then keeps only its own experts.
         auto_class: AutoModelForCausalLM by default.
         options: for transformers' own from_pretrained, such as dtype and device_map.
     """
@@ -71,6 +76,10 @@ def from_pretrained(
         raise ValueError(
             "group_size or symmetric is given, but quantize is None; expected a format"
         )
+    if mesh is not None:
+        distributed.check_sharding(mesh, max_tokens)
+    elif max_tokens is not None:
+        raise ValueError("max_tokens is given, but mesh is None; expected a mesh to shard over")
     for key, own in (("experts_implementation", NAME), ("quantization_config", None)):
         if (given := options.pop(key, own)) != own:
             raise ValueError(f"{key} is {given!r}; expected none, since this function sets it")
@@ -84,12 +93,16 @@ def from_pretrained(
     loading: Any = {"key_mapping": options.get("key_mapping"), "offload_folder": None}
     if options.get("offload_folder") is not None:
         loading["offload_folder"] = str(options["offload_folder"])
+    if mesh is not None:
+        loading["share"] = [mesh.get_local_rank(), mesh.size()]
     if quantize is not None:
         arguments = {"format": quantize, "group_size": group_size, "symmetric": symmetric}
         options["quantization_config"] = Config(quantize=arguments, **loading)
     elif source:
         stored = source if is_ours else {"source": dict(scheme_of(source))}
         config.quantization_config = Config(**stored | loading).to_dict()
+    elif mesh is not None:
+        options["quantization_config"] = Config(**loading)
     if precision == "saved":
         precision = precision_of(config.get_text_config()) if quantize in (None, "fp8") else None
 
@@ -112,6 +125,11 @@ def from_pretrained(
     _require_none(name, [key for key in info["missing_keys"] if key.startswith(body)])
     warn_if_none_are_ours(model)
     _set_precision(model, precision)
+    if mesh is not None:
+        if not (source or quantize):  # the quantiser has only cut the experts
+            model.hf_quantizer.remove_quantization_config(model)
+        stacks = frozenset(getattr(experts, key) for _, experts, key in experts_weights(model))
+        distributed.shard(model, mesh, max_tokens, stacks)
     return (model, info) if wants_info else model
 
 

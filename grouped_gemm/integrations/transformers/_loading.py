@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from grouped_gemm import quant
+from grouped_gemm import distributed, quant
 from grouped_gemm.functional import linear
 from grouped_gemm.integrations.transformers._checkpoint import Files
 from grouped_gemm.integrations.transformers._config import Config
@@ -48,22 +48,25 @@ class Loading:
         self.names = Names(model, config.key_mapping)
         self.plain = self.names.state  # on the meta device
         self.sources: dict[str, Source] = {}
-        self.to_quantize: set[str] = set()
+        self.to_convert: set[str] = set()  # once transformers has read them
         self.made: dict[str, Tensor] = {}
         self.stand_ins: dict[str, Any] = {}  # the handle of the hook that hides each
         self.sizes: dict[Any, int] = {}
-        if config.quantize:
-            self.to_quantize = {name for name, _, _ in experts_weights(model)}
-            if not self.to_quantize:
-                raise ValueError(
-                    f"{type(model).__name__} has no experts; expected some to quantise"
-                )
+        wants_experts = config.quantize or config.share
+        stacks = {name for name, _, _ in experts_weights(model)} if wants_experts else set()
+        if wants_experts and not stacks:
+            purpose = "quantise" if config.quantize else "shard"
+            raise ValueError(f"{type(model).__name__} has no experts; expected some to {purpose}")
+        self.shares = {name: self._share(name) for name in stacks if config.share}
+        if wants_experts and not (config.source or config.weights):
+            self.to_convert = stacks
             return
         self.files = Files(paths)
         if config.source:
             self.sources = find_sources(self.names, self.files)
         else:
             self.sources = numbered_sources(self.names, self.files, config.weights)
+        self.to_convert = stacks - set(self.sources)
         self.tied = set((getattr(model, "all_tied_weights_keys", None) or {}).values())
         for name in self.sources:
             self._stand_in(name)
@@ -75,10 +78,12 @@ class Loading:
 
     def bytes_of(self, name: str) -> int | None:
         """What a parameter will take. It reads one expert of each kind to learn that."""
-        if name in self.to_quantize:
-            return quant.quantize(
-                self._upright(name, self.plain[name]), **self.config.quantize
-            ).nbytes
+        size = self._whole_bytes(name)
+        return size // self.config.share[1] if size and name in self.shares else size
+
+    def _whole_bytes(self, name: str) -> int | None:
+        if name in self.to_convert:
+            return self._quantized(name, self.plain[name]).nbytes
         if name not in self.sources:
             return None
         if not self._stays_packed(name):
@@ -90,16 +95,14 @@ class Loading:
             self.sizes[kind] = self._read(name, first, torch.device("cpu")).nbytes
         return count * self.sizes[kind]
 
-    def quantize(self, device_map: Any, name: str, value: Tensor) -> None:
+    def convert(self, device_map: Any, name: str, value: Tensor) -> None:
         expected = self.plain[name]
         if value.shape != expected.shape:
             raise ValueError(
                 f"{name} has shape {list(value.shape)}; expected {list(expected.shape)}"
             )
-        weight = quant.quantize(
-            self._upright(name, value.to(expected.dtype)), **self.config.quantize
-        )
-        self.made[name] = self._parked(name, self._upright(name, weight), device_map)
+        weight = self._quantized(name, self._own(name, value).to(expected.dtype))
+        self.made[name] = self._parked(name, weight, device_map)
         self._stand_in(name)
 
     def finish(self, device_map: Any) -> None:
@@ -119,6 +122,22 @@ class Loading:
             if source in made and name not in made:
                 quant.replace(*owner_of(self.model, name), quant.real(*made[source]))
 
+    def _quantized(self, name: str, weight: Tensor) -> Tensor:
+        """If that is asked for."""
+        if not self.config.quantize:
+            return weight
+        upright = quant.quantize(self._upright(name, weight), **self.config.quantize)
+        return self._upright(name, upright)
+
+    def _share(self, name: str) -> slice:
+        rank, ranks = self.config.share
+        count = distributed.count_share(name, len(self.plain[name]), ranks)
+        return slice(rank * count, (rank + 1) * count)
+
+    def _own(self, name: str, stack: Tensor) -> Tensor:
+        """A copy of this rank's experts, so that the others' memory is freed."""
+        return stack[self.shares[name]].clone() if name in self.shares else stack
+
     def _stand_in(self, name: str) -> None:
         """No state dict has it, so transformers neither loads it nor misses it."""
         owner, key = owner_of(self.model, name)
@@ -135,6 +154,10 @@ class Loading:
 
     def _make(self, name: str, device: torch.device) -> Tensor:
         source, plain = self.sources[name], self._upright(name, self.plain[name])
+        reads_own = name in self.shares and not isinstance(source.names, str)
+        if reads_own:
+            source = source._replace(names=source.names[self.shares[name]])
+            plain = plain[self.shares[name]]
         if source.is_quantized:
             value: Any = self._read(name, source.names, device)
         else:
@@ -145,7 +168,7 @@ class Loading:
             raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(plain.shape)}")
         if source.is_quantized:
             value = quant.wrap(value.packed(), plain.shape, plain.dtype)
-        value = self._upright(name, value)
+        value = self._upright(name, value if reads_own else self._own(name, value))
         if self._stays_packed(name):
             return value
         return (value.dequantize() if source.is_quantized else value.to(plain.dtype)).contiguous()

@@ -56,7 +56,7 @@ class Quantizer(HfQuantizer):
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return self._loading is not None and param_name in self._loading.to_quantize
+        return self._loading is not None and param_name in self._loading.to_convert
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         size = self._loading.bytes_of(param_name) if self._loading else None
@@ -66,7 +66,7 @@ class Quantizer(HfQuantizer):
 
     def get_quantize_ops(self) -> ConversionOps:
         assert self._loading is not None
-        return _Quantize(partial(self._loading.quantize, self._device_map))
+        return _Quantize(partial(self._loading.convert, self._device_map))
 
     def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
         is_adapter = getattr(model, "_hf_peft_config_loaded", False)  # which alone is saved then
