@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 
 import torch
 from rich.console import Console
@@ -28,8 +29,13 @@ def _run(args: argparse.Namespace) -> None:
     options.check_outputs(args)
     suite = options.SUITES[args.suite]
     torch.manual_seed(0)
+    reports = os.environ.get("RANK", "0") == "0"  # under torchrun, one rank does
     console = Console(
-        stderr=args.json == options.STDOUT, markup=False, emoji=False, highlight=False
+        stderr=args.json == options.STDOUT,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        quiet=not reports,
     )
     if gpu := torch.cuda.is_available():
         device, dtype, name = torch.device("cuda"), torch.bfloat16, torch.cuda.get_device_name()
@@ -56,7 +62,7 @@ def _run(args: argparse.Namespace) -> None:
         sep="\n",
     )
 
-    if args.json:
+    if args.json and reports:
         setup = {
             "device": name,
             "dtype": str(dtype),
@@ -70,7 +76,7 @@ def _run(args: argparse.Namespace) -> None:
             print(text)
         else:
             files.replace(args.json, f"{text}\n".encode())
-    if args.plot:
+    if args.plot and reports:
         report.plot(suite, results, title, args.plot)
 
 

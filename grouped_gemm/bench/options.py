@@ -18,6 +18,7 @@ from grouped_gemm.bench import (
     layer_suite,
     model_suite,
     quantized_suites,
+    sharded_suite,
     trainer_suite,
 )
 from grouped_gemm.bench.layer import GROUP_SIZES
@@ -38,6 +39,7 @@ SUITES = {
         gemm_suite.SUITE,
         layer_suite.SUITE,
         trainer_suite.SUITE,
+        sharded_suite.SUITE,
         model_suite.SUITE,
         model_suite.GENERATE,
         model_suite.LORA,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
 
 class Method(NamedTuple):
@@ -33,6 +34,9 @@ def race(
         name: math.ceil(method.window / _seconds(function, 0, 3, device))
         for name, function in contenders.items()
     }
+    if dist.is_available() and dist.is_initialized():  # all ranks must make the same calls
+        dist.broadcast_object_list(agreed := [calls])
+        (calls,) = agreed
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     for _ in range(method.rounds):

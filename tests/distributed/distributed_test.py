@@ -9,7 +9,7 @@ import torch
 
 import grouped_gemm  # noqa: F401 (the docs' example uses it)
 from layer_support import reference_mlp
-from support import ROOT, torchrun
+from support import ROOT, python, torchrun
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="its FSDP2 sums over gloo")
@@ -59,3 +59,17 @@ def test_the_docs_calls_for_deepep_agree():
         torch.testing.assert_close(names["normal"][local_ids[:, 0] == expert], expected)
         torch.testing.assert_close(names["low_latency"][expert, : counts[expert]], expected)
         torch.testing.assert_close(names["expanded"][span], expected)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_the_sharded_suite(ranks, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    options = (
+        "--suite sharded --hidden 32 --intermediate 16 --experts 4 --top-k 2 --tokens 50 --json"
+    )
+    if ranks:
+        out = torchrun(ranks, "grouped_gemm/bench/__main__.py", *options.split())
+    else:
+        out = python("-m", "grouped_gemm.bench", *options.split(), check=True).stdout
+    cases = ["step", "step, max_tokens", "T=16", "rows at starts", "rows by capacity"]
+    assert [case["case"] for case in json.loads(out)["cases"]] == cases
