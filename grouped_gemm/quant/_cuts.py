@@ -1,11 +1,10 @@
-"""Cuts and joins quantised weights along their first dimension: by matrices, or a matrix by rows.
+"""Cuts and joins quantised weights along their first dimension: by matrices, or one by rows."""
 
-Its functions take a QuantizedWeight, whose module imports this one.
-"""
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,18 +12,21 @@ from torch import Tensor
 from grouped_gemm.quant.formats import Levels, Packed, Packing
 from grouped_gemm.runtime.constants import STRIP
 
+if TYPE_CHECKING:
+    from grouped_gemm.quant._weight import QuantizedWeight
 
-def is_reshaped(weight: Any) -> bool:
+
+def is_reshaped(weight: QuantizedWeight) -> bool:
     """Whether its last two dimensions are no longer its matrices'."""
     *_, n, k = weight.packing
     return tuple(weight.shape[-2:]) != ((k, n) if weight.transposed else (n, k))
 
 
-def can_cut(weight: Any) -> bool:
+def can_cut(weight: QuantizedWeight) -> bool:
     return not is_reshaped(weight) and (weight.dim() > 2 or not weight.transposed)
 
 
-def cut(weight: Any, start: int, stop: int) -> Any:
+def cut(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
     """A view. Rows that split a strip are copied, and `copy` then writes them back too."""
     data, shape = weight.packed(), (stop - start, *weight.shape[1:])
     if shape == weight.shape:
@@ -41,14 +43,14 @@ def cut(weight: Any, start: int, stop: int) -> Any:
     return weight.like(strips._replace(order=data.order, n=stop - start), shape, marks=marks)
 
 
-def can_join(weights: Sequence[Any]) -> bool:
+def can_join(weights: Sequence[QuantizedWeight]) -> bool:
     first = weights[0]
     if not all(map(can_cut, weights)) or len({_kind(weight) for weight in weights}) > 1:
         return False
     return first.dim() > 2 or first.order is None
 
 
-def joined(weights: Sequence[Any]) -> Any:
+def joined(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     first, parts = weights[0], [weight.packed() for weight in weights]
     if first.dim() > 2:
         each = zip(*(data[:4] for data in parts), strict=True)
@@ -61,7 +63,7 @@ def joined(weights: Sequence[Any]) -> Any:
     return first.like(data, shape, marks=first.marks._replace(room=None, origin=None))
 
 
-def zeros(weight: Any, length: int) -> Any:
+def zeros(weight: QuantizedWeight, length: int) -> QuantizedWeight:
     """In its format."""
     data, shape = weight.packed(), (length, *weight.shape[1:])
     count, n = (math.prod(shape[:-2]), data.n) if weight.dim() > 2 else (1, length)
@@ -75,13 +77,15 @@ def zeros(weight: Any, length: int) -> Any:
     return weight.like(new, shape, marks=weight.marks._replace(room=None, origin=None))
 
 
-def padded(weight: Any, length: int) -> Any:
+def padded(weight: QuantizedWeight, length: int) -> QuantizedWeight:
     return (
         weight if length == len(weight) else joined([weight, zeros(weight, length - len(weight))])
     )
 
 
-def gathered(like: Any, parts: Sequence[Tensor], length: int, ranks: int) -> Any:
+def gathered(
+    like: QuantizedWeight, parts: Sequence[Tensor], length: int, ranks: int
+) -> QuantizedWeight:
     """From the parts of that many weights of that length, each joined along its first dimension."""
     given = iter(parts)
     data, shape = like.packed().map(lambda _: next(given)), (ranks * length, *like.shape[1:])
@@ -97,10 +101,10 @@ def gathered(like: Any, parts: Sequence[Tensor], length: int, ranks: int) -> Any
     return like.like(data._replace(order=order, n=shape[0]), shape, marks=marks)
 
 
-def copy(target: Any, source: Any) -> None:
+def copy(target: QuantizedWeight, source: QuantizedWeight) -> None:
     """Of one shape and format."""
     for own, given in zip(target.packed()[:4], source.packed()[:4], strict=True):
-        if own is not None:
+        if own is not None and given is not None:
             own.copy_(given)
     if target.marks.origin is not None:
         (whole, start), rows = target.marks.origin, target.packed().levels()
@@ -111,7 +115,7 @@ def copy(target: Any, source: Any) -> None:
         )
         new = whole.with_levels(_rows([around[0], rows, around[1]]))
         for own, given in zip(whole[:4], new._replace(order=target.order)[:4], strict=True):
-            if own is not None:
+            if own is not None and given is not None:
                 own.copy_(given)
 
 
@@ -122,11 +126,11 @@ def refill(target: Packed, source: Packed) -> None:
             own.data.copy_(given[:, : own.shape[1]])
 
 
-def fit(target: Any, source: Any) -> bool:
+def fit(target: QuantizedWeight, source: QuantizedWeight) -> bool:
     return (_kind(target), target.shape) == (_kind(source), source.shape)
 
 
-def _kind(weight: Any) -> tuple[Any, ...]:
+def _kind(weight: QuantizedWeight) -> tuple[object, ...]:
     packing = Packing(*weight.packing)
     return *packing[:4], packing.k, weight.transposed, weight.shape[1:]
 

@@ -3,8 +3,10 @@
 Those with a handler keep it packed, unless the handler returns NotImplemented.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +14,16 @@ from torch import Tensor
 from grouped_gemm.quant import _cuts
 from grouped_gemm.runtime import private
 from grouped_gemm.runtime.checks import FLOATS, is_packed
-from grouped_gemm.runtime.private import tree_leaves, tree_map
+from grouped_gemm.runtime.private import Overload, tree_leaves, tree_map
 
-_HANDLERS: dict[str, Callable[..., Any]] = {}
+if TYPE_CHECKING:
+    from grouped_gemm.quant._weight import QuantizedWeight
+
+Handler = TypeVar("Handler", bound=Callable[..., object])
+_HANDLERS: dict[str, Callable[..., object]] = {}
 
 
-def dispatch(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+def dispatch(op: Overload, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     if op.is_view and torch.is_inference_mode_enabled() and not arguments[0].is_inference():
         with torch.inference_mode(False):  # a view is an inference tensor only if its base is
             return dispatch(op, arguments, options)
@@ -47,44 +53,46 @@ def _plain(x: Any) -> Any:
     return x.dequantize() if is_packed(x) else x
 
 
-def _handles(*names: str) -> Callable[[Any], Any]:
-    def register(handler: Any) -> Any:
+def _handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
         _HANDLERS.update({name if "::" in name else f"aten::{name}": handler for name in names})
         return handler
 
     return register
 
 
-def _copied(weight: Any, function: Callable[[Tensor], Tensor], dtype: Any = None) -> Any:
+def _copied(
+    weight: QuantizedWeight, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
+) -> Tensor:
     marks = weight.marks._replace(origin=None)
     return weight.like(weight.packed().map(function), dtype=dtype or weight.dtype, marks=marks)
 
 
 @_handles("detach", "alias")
-def _alias(op: Any, weight: Any) -> Any:
+def _alias(op: Overload, weight: QuantizedWeight) -> Tensor:
     # Even of one that has loaded a part of its state, so that a state dict can say so.
     return weight.like(weight._data())
 
 
 @_handles("clone", "_pin_memory")
-def _each_part(op: Any, weight: Any, *_: Any, **__: Any) -> Any:
+def _each_part(op: Overload, weight: QuantizedWeight, *_: object, **__: object) -> Tensor:
     return _copied(weight, op)
 
 
 @_handles("is_pinned")
-def _is_pinned(op: Any, weight: Any, *_: Any) -> bool:
+def _is_pinned(op: Overload, weight: QuantizedWeight, *_: object) -> bool:
     return weight.packed_values.is_pinned()
 
 
 @_handles("_to_copy")
 def _to_copy(
-    op: Any,
-    weight: Any,
-    dtype: Any = None,
-    device: Any = None,
+    op: Overload,
+    weight: QuantizedWeight,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
     non_blocking: bool = False,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> Tensor:
     """A cast changes only the type that it stands for. Then the two share their parts."""
     if dtype not in (None, *FLOATS):
         return NotImplemented
@@ -93,14 +101,20 @@ def _to_copy(
 
 
 @_handles("empty_like")
-def _empty_like(op: Any, weight: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _empty_like(
+    op: Overload,
+    weight: QuantizedWeight,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> Tensor:
     if dtype not in (None, *FLOATS):
         return NotImplemented
     return _copied(weight, lambda x: torch.empty_like(x, device=device), dtype)
 
 
 @_handles("new_zeros", "new_empty")
-def _new(op: Any, weight: Any, shape: Sequence[int], **options: Any) -> Any:
+def _new(op: Overload, weight: QuantizedWeight, shape: Sequence[int], **options: Any) -> Tensor:
     """FSDP makes a shard so."""
     dtype, device = options.get("dtype") or weight.dtype, options.get("device") or weight.device
     is_alike = (tuple(shape[1:]), dtype, device) == (weight.shape[1:], weight.dtype, weight.device)
@@ -110,7 +124,7 @@ def _new(op: Any, weight: Any, shape: Sequence[int], **options: Any) -> Any:
 
 
 @_handles("copy_")
-def _copy(op: Any, target: Any, source: Any, *_: Any) -> Any:
+def _copy(op: Overload, target: Any, source: Any, *_: object) -> Tensor:
     if not is_packed(target):
         return NotImplemented
     if target is source:
@@ -127,7 +141,7 @@ def _copy(op: Any, target: Any, source: Any, *_: Any) -> Any:
 
 
 @_handles("t", "transpose", "permute")
-def _transpose(op: Any, weight: Any, *arguments: Any) -> Any:
+def _transpose(op: Overload, weight: QuantizedWeight, *arguments: int | Sequence[int]) -> Tensor:
     count = weight.dim()
     dims = [dim % count for dim in tree_leaves(arguments or (0, 1))]
     if private.schema(op).name == "aten::permute":
@@ -141,21 +155,26 @@ def _transpose(op: Any, weight: Any, *arguments: Any) -> Any:
 
 
 @_handles("view", "_unsafe_view")
-def _view(op: Any, weight: Any, shape: Any) -> Any:
+def _view(op: Overload, weight: QuantizedWeight, shape: Sequence[int] | torch.dtype) -> Tensor:
     if isinstance(shape, torch.dtype):
         return NotImplemented
     return weight.like(weight.packed(), torch.empty(weight.shape, device="meta").view(shape).shape)
 
 
 @_handles("unsqueeze", "squeeze")
-def _squeeze(op: Any, weight: Any, *arguments: Any) -> Any:
+def _squeeze(op: Overload, weight: QuantizedWeight, *arguments: int | Sequence[int]) -> Tensor:
     return _view(op, weight, op(torch.empty(weight.shape, device="meta"), *arguments).shape)
 
 
 @_handles("slice")
 def _slice(
-    op: Any, weight: Any, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1
-) -> Any:
+    op: Overload,
+    weight: QuantizedWeight,
+    dim: int = 0,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int = 1,
+) -> Tensor:
     start, stop, _ = slice(start, stop).indices(weight.shape[dim])
     if step == 1 and stop - start == weight.shape[dim]:
         return _alias(op, weight)
@@ -165,7 +184,7 @@ def _slice(
 
 
 @_handles("select")
-def _select(op: Any, weight: Any, dim: int, index: int) -> Any:
+def _select(op: Overload, weight: QuantizedWeight, dim: int, index: int) -> Tensor:
     if dim % weight.dim() or weight.dim() < 3 or not _cuts.can_cut(weight):
         return NotImplemented
     start = range(len(weight))[index]
@@ -173,7 +192,9 @@ def _select(op: Any, weight: Any, dim: int, index: int) -> Any:
 
 
 @_handles("split", "split_with_sizes")
-def _split(op: Any, weight: Any, sizes: Any, dim: int = 0) -> Any:
+def _split(
+    op: Overload, weight: QuantizedWeight, sizes: int | Sequence[int], dim: int = 0
+) -> list[Tensor]:
     if dim % weight.dim() or not _cuts.can_cut(weight):
         return NotImplemented
     parts = op(torch.empty(len(weight), device="meta"), sizes)
@@ -181,7 +202,13 @@ def _split(op: Any, weight: Any, sizes: Any, dim: int = 0) -> Any:
 
 
 @_handles("as_strided")
-def _as_strided(op: Any, weight: Any, shape: Any, strides: Any, offset: Any = None) -> Any:
+def _as_strided(
+    op: Overload,
+    weight: QuantizedWeight,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int | None = None,
+) -> Tensor:
     """FSDP drops its padding so."""
     is_start = not offset and (tuple(shape[1:]), tuple(strides)) == (
         weight.shape[1:],
@@ -193,14 +220,14 @@ def _as_strided(op: Any, weight: Any, shape: Any, strides: Any, offset: Any = No
 
 
 @_handles("cat")
-def _cat(op: Any, weights: Sequence[Any], dim: int = 0) -> Any:
+def _cat(op: Overload, weights: Sequence[QuantizedWeight], dim: int = 0) -> Tensor:
     if not all(map(is_packed, weights)) or dim % weights[0].dim() or not _cuts.can_join(weights):
         return NotImplemented
     return _cuts.joined(weights)
 
 
 @_handles("constant_pad_nd")
-def _pad(op: Any, weight: Any, amounts: Sequence[int], value: float = 0) -> Any:
+def _pad(op: Overload, weight: QuantizedWeight, amounts: Sequence[int], value: float = 0) -> Tensor:
     """A DTensor evens its shards so."""
     at_end = len(amounts) == 2 * weight.dim() and not any(amounts[:-1]) and amounts[-1] >= 0
     if value or not at_end or not _cuts.can_cut(weight):
@@ -209,7 +236,7 @@ def _pad(op: Any, weight: Any, amounts: Sequence[int], value: float = 0) -> Any:
 
 
 @_handles("c10d::broadcast_", "c10d::scatter_")
-def _collective(op: Any, *arguments: Any, **options: Any) -> Any:
+def _collective(op: Overload, *arguments: Any, **options: Any) -> object:
     """Part by part. The first argument receives."""
     if not all(is_packed(x) for x in tree_leaves(arguments) if isinstance(x, Tensor)):
         return NotImplemented
@@ -223,7 +250,7 @@ def _collective(op: Any, *arguments: Any, **options: Any) -> Any:
 
 
 @_handles("_c10d_functional::all_gather_into_tensor")
-def _all_gather(op: Any, weight: Any, ranks: int, group: Any) -> Any:
+def _all_gather(op: Overload, weight: QuantizedWeight, ranks: int, group: str) -> Tensor:
     if not _cuts.can_cut(weight):
         return NotImplemented
     parts = [private.wait(op(x, ranks, group)) for x in weight.packed()[:4] if x is not None]
@@ -231,5 +258,5 @@ def _all_gather(op: Any, weight: Any, ranks: int, group: Any) -> Any:
 
 
 @_handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
-def _wait(op: Any, weight: Any) -> Any:
+def _wait(op: Overload, weight: QuantizedWeight) -> Tensor:
     return weight

@@ -1,7 +1,7 @@
 """QuantizedWeight: a frozen parameter that wraps packed matrices."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +69,7 @@ class QuantizedWeight(Tensor):
             values.marks.on_offload()
         return values.like(values.packed())
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         pass
 
     def packed(self) -> Packed:
@@ -87,7 +87,9 @@ class QuantizedWeight(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return sum(x.nbytes for x in self._data()[:4] if x is not None)
 
-    def like(self, data: Packed, shape: Sequence[int] | None = None, **changes: Any) -> Any:
+    def like(
+        self, data: Packed, shape: Sequence[int] | None = None, **changes: Any
+    ) -> "QuantizedWeight":
         """A weight of those parts, with all else as in this one."""
         same: Any = {"dtype": self.dtype, "transposed": self.transposed, "marks": self.marks}
         return wrap(data, self.shape if shape is None else shape, **same | changes)
@@ -129,7 +131,7 @@ class QuantizedWeight(Tensor):
         else:
             vars(self).update(vars(other))
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         fields = f"format={self.format}, group_size={self.group_size}, dtype={self.dtype}"
         return f"QuantizedWeight({list(self.shape)}, {fields}, device={self.device})"
 
@@ -146,7 +148,9 @@ class QuantizedWeight(Tensor):
     def values(self) -> Tensor:  # type: ignore[override]
         return self.packed_values
 
-    def state_dict(self, destination: Any = None, prefix: str = "", **_: Any) -> dict[str, Tensor]:
+    def state_dict(
+        self, destination: dict[str, Tensor] | None = None, prefix: str = "", **_: object
+    ) -> dict[str, Tensor]:
         """Plain tensors. Those of a transposed weight are its transpose's."""
         state, data = {} if destination is None else destination, self.packed()
         state[f"{prefix}header"] = self.header
@@ -203,10 +207,10 @@ class QuantizedWeight(Tensor):
         leading = [packing.matrices] if _cuts.is_reshaped(self) else self.shape[:-2]
         return [*leading, packing.n, packing.k]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _unpickled, (self.state_dict(), list(self.shape), self.transposed)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+    def __deepcopy__(self, memo: dict[int, object]) -> "QuantizedWeight":
         return self.like(self.packed().map(Tensor.clone), marks=Marks())
 
     # accelerate's loader takes what comes before a key's last dot for a module.
@@ -219,7 +223,7 @@ class QuantizedWeight(Tensor):
     def _buffers(self) -> "_Receiver":
         return _Receiver(self)
 
-    def named_modules(self, *_: Any, **__: Any) -> Any:
+    def named_modules(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "a module holds a QuantizedWeight as a child, as those that 0.2 or older pickled do; "
             "expected grouped_gemm.quant.upgrade(model) after loading it"
@@ -229,7 +233,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, arguments: Any = (), options: Any = None
+        cls, op: private.Overload, types: object, arguments: Any = (), options: Any = None
     ) -> Any:
         return _ops.dispatch(op, arguments, options or {})
 
@@ -238,7 +242,9 @@ class QuantizedWeight(Tensor):
         return names, (self.packing, self.dtype, self.transposed)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, fixed: Any, shape: Any, strides: Any) -> "QuantizedWeight":
+    def __tensor_unflatten__(
+        inner: Any, fixed: Any, shape: Sequence[int], strides: object
+    ) -> "QuantizedWeight":
         packing, dtype, transposed = fixed
         return _make(list(map(inner.get, _INNER)), Packing(*packing), shape, dtype, transposed)
 
@@ -248,9 +254,14 @@ class QuantizedWeight(Tensor):
         return [x for x in shard.packed()[:4] if x is not None], (len(shard), mesh.size())
 
     def fsdp_post_all_gather(
-        self, parts: Sequence[Tensor], sizes: Any, dtype: torch.dtype, *, out: Any = None
+        self,
+        parts: Sequence[Tensor],
+        sizes: tuple[int, int],
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
     ) -> Any:
-        whole = _cuts.gathered(self, parts, *sizes).to(dtype)
+        whole = cast(QuantizedWeight, _cuts.gathered(self, parts, *sizes).to(dtype))
         if out is None:
             return whole, [x for x in whole.packed()[:4] if x is not None]
         own = getattr(out, "_local_tensor", out)

@@ -16,6 +16,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device, _pytree
 
 _C = torch._C
+Overload = torch._ops.OpOverload  # an op as a tensor subclass is given it
 
 
 def _needs_a_gpu(*_: object) -> object:

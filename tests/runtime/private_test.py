@@ -212,3 +212,7 @@ def test_a_collective_is_waited_for(monkeypatch):
         assert private.wait(gather(torch.arange(2), 1, name)).tolist() == [0, 1]
     finally:
         dist.destroy_process_group()
+
+
+def test_the_type_of_an_op():
+    assert isinstance(torch.ops.aten.add.Tensor, private.Overload)

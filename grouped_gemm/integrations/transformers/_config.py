@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -24,14 +25,14 @@ class Config(QuantizationConfigMixin):
         self.offload_folder: Any = loading.get("offload_folder")
 
     @classmethod
-    def from_dict(cls, config_dict: Any, **_: Any) -> "Config":
+    def from_dict(cls, config_dict: Any, **_: object) -> "Config":
         return cls(**config_dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
 
 
-def precision_of(config: Any) -> str | None:
+def precision_of(config: PreTrainedConfig) -> str | None:
     if NAME not in config.__dict__:
         return None
     settings = getattr(config, NAME)
@@ -39,13 +40,13 @@ def precision_of(config: Any) -> str | None:
     return settings.get("precision")
 
 
-def set_precision(config: Any, precision: str | None) -> None:
+def set_precision(config: PreTrainedConfig, precision: str | None) -> None:
     vars(config).pop(NAME, None)
     if precision is not None:
         setattr(config, NAME, {"version": FORMAT_VERSION, "precision": precision})
 
 
-def count_experts(config: Any) -> int:
+def count_experts(config: PreTrainedConfig) -> int:
     """In each layer, or 0."""
     parts = config, getattr(config, "ffn_config", None)
     counts = [getattr(part, key, None) for part in parts for key in _COUNTS]

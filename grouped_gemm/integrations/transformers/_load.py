@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from grouped_gemm import distributed
 from grouped_gemm.integrations.transformers._checkpoint import (
@@ -133,7 +139,7 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
-def _set_precision(model: Any, precision: str | None) -> None:
+def _set_precision(model: PreTrainedModel, precision: str | None) -> None:
     weights = list(experts_weights(model)) if precision else []
     if precision and not weights:
         raise ValueError(
@@ -167,7 +173,7 @@ def _config(name: str | Path, hub: dict[str, Any], options: dict[str, Any]) -> t
     return config, {key: rest[key] for key in rest if key in options} | hub | kept
 
 
-def _take_scheme(config: Any, name: str | Path, hub: dict[str, Any]) -> Any:
+def _take_scheme(config: PreTrainedConfig, name: str | Path, hub: dict[str, Any]) -> Any:
     """Removes it, so that transformers does not look for the package that wrote it."""
     found = [
         vars(part).pop(key, None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from grouped_gemm import distributed, quant
@@ -17,7 +18,7 @@ from grouped_gemm.integrations.transformers._experts import is_experts, is_known
 from grouped_gemm.integrations.transformers._models import experts_weights
 from grouped_gemm.integrations.transformers._sources import (
     Names,
-    Source,
+    Origin,
     find_sources,
     numbered_sources,
 )
@@ -43,11 +44,11 @@ class QuantizedLinear(nn.Linear):
 class Loading:
     """While transformers loads and places the rest, one number stands in for each of ours."""
 
-    def __init__(self, model: Any, config: Config, paths: Any) -> None:
+    def __init__(self, model: PreTrainedModel, config: Config, paths: Any) -> None:
         self.model, self.config = model, config
         self.names = Names(model, config.key_mapping)
         self.plain = self.names.state  # on the meta device
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, Origin] = {}
         self.to_convert: set[str] = set()  # once transformers has read them
         self.made: dict[str, Tensor] = {}
         self.stand_ins: dict[str, Any] = {}  # the handle of the hook that hides each
@@ -213,7 +214,7 @@ def _interleaved(parts: list[Tensor]) -> Tensor:
     return torch.stack(parts, 1).flatten(0, 1)
 
 
-def owner_of(model: Any, name: str) -> tuple[Any, str]:
+def owner_of(model: PreTrainedModel, name: str) -> tuple[Any, str]:
     path, _, key = name.rpartition(".")
     return model.get_submodule(path), key
 

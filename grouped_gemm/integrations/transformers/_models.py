@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
 from grouped_gemm.integrations.transformers._config import NAME, count_experts
 from grouped_gemm.integrations.transformers._experts import is_experts, is_known, weight_names
@@ -29,7 +30,7 @@ def experts_weights(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
                 yield f"{path}.{key}".lstrip("."), module, key
 
 
-def use_our_experts(model: Any) -> None:
+def use_our_experts(model: PreTrainedModel) -> None:
     for module in filter(_is_llama4, model.modules()):
         _adopt_llama4(module)
     for module in (model, *filter(is_experts, model.modules())):
@@ -39,7 +40,7 @@ def use_our_experts(model: Any) -> None:
         follow_peft(module)
 
 
-def warn_if_none_are_ours(model: Any) -> None:
+def warn_if_none_are_ours(model: PreTrainedModel) -> None:
     config = model.config.get_text_config()
     if count_experts(config) > 1 and not any(map(is_experts, model.modules())):
         warnings.warn(

@@ -41,24 +41,26 @@ class Quantizer(HfQuantizer):
             )
 
     def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: Any = None, **_: Any
+        self, model: PreTrainedModel, checkpoint_files: Any = None, **_: object
     ) -> None:
         use_our_experts(model)
         # Up to 5.20, transformers would otherwise keep the stored type of each renamed tensor.
         self.pre_quantized = False
         self._loading = Loading(model, self.quantization_config, checkpoint_files)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> Any:
         assert self._loading is not None
         self._loading.finish(self._device_map)
         self._loading = None
         _mark(model)
         return model
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+    def param_needs_quantization(
+        self, model: PreTrainedModel, param_name: str, **_: object
+    ) -> bool:
         return self._loading is not None and param_name in self._loading.to_convert
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         size = self._loading.bytes_of(param_name) if self._loading else None
         if size is None and isinstance(param, QuantizedWeight):
             size = param.nbytes
@@ -68,11 +70,13 @@ class Quantizer(HfQuantizer):
         assert self._loading is not None
         return _Quantize(partial(self._loading.convert, self._device_map))
 
-    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    def get_state_dict_and_metadata(
+        self, model: PreTrainedModel, *_: object, **__: Any
+    ) -> tuple[Any, Any]:
         is_adapter = getattr(model, "_hf_peft_config_loaded", False)  # which alone is saved then
         return None if is_adapter else _save.state_of(model), {}
 
-    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+    def dequantize(self, model: PreTrainedModel, dtype: Any = None) -> Any:
         weights = _save.quantized_weights(model)
         trains = all(x.requires_grad for x in model.parameters() if type(x) is nn.Parameter)
         for name in progress(list(weights), "Dequantising", logging.is_progress_bar_enabled()):
@@ -92,7 +96,7 @@ class _Quantize(ConversionOps):
     def __init__(self, take: Any) -> None:
         self.take = take
 
-    def convert(self, input_dict: Any, missing_keys: Any = None, **_: Any) -> Any:
+    def convert(self, input_dict: Any, missing_keys: Any = None, **_: object) -> Any:
         for name, value in input_dict.items():
             self.take(name, value[0] if isinstance(value, list) else value)
             missing_keys.discard(name)
@@ -106,7 +110,7 @@ def mark_quantized(module: nn.Module) -> None:
         _mark(model)
 
 
-def _mark(model: Any) -> None:
+def _mark(model: PreTrainedModel) -> None:
     use_our_experts(model)
     for experts in filter(is_experts, model.modules()):
         setattr(experts, AS_ASKED, True)

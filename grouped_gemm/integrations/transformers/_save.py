@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from grouped_gemm import quant
@@ -44,7 +45,7 @@ def quantized_weights(model: nn.Module) -> dict[str, tuple[Any, str]]:
     return found
 
 
-def state_of(model: Any) -> dict[str, Tensor]:
+def state_of(model: PreTrainedModel) -> dict[str, Tensor]:
     """It also puts the quantization_config that describes them into the model's config."""
     places, names = quantized_weights(model), Names(model)
     state = {
@@ -86,14 +87,14 @@ def _layout(name: str, owner: Any, key: str, names: Names) -> _Layout:
     return _Layout(weight, layers, rows, checkpoints.compressed_tensors_scheme(weight, rows), owner)
 
 
-def _is_gpt_oss(model: Any, layouts: dict[str, _Layout]) -> bool:
+def _is_gpt_oss(model: PreTrainedModel, layouts: dict[str, _Layout]) -> bool:
     own = [
         is_experts(x.owner) and x.scheme and x.weight.format == "mxfp4" for x in layouts.values()
     ]
     return model.config.model_type == "gpt_oss" and all(own) and _has_all_experts(model, layouts)
 
 
-def _has_all_experts(model: Any, layouts: dict[str, _Layout]) -> bool:
+def _has_all_experts(model: PreTrainedModel, layouts: dict[str, _Layout]) -> bool:
     own = sum(is_experts(layout.owner) for layout in layouts.values())
     return own == 2 * sum(map(is_experts, model.modules()))
 
@@ -111,7 +112,7 @@ def _gpt_oss(layouts: dict[str, _Layout], state: dict[str, Tensor]) -> dict[str,
 
 
 def _compressed_tensors(
-    model: Any, layouts: dict[str, _Layout], state: dict[str, Tensor]
+    model: PreTrainedModel, layouts: dict[str, _Layout], state: dict[str, Tensor]
 ) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for name, (weight, layers, rows, scheme, owner) in layouts.items():
@@ -144,7 +145,7 @@ def _fp8_activations(weight: QuantizedWeight) -> dict[str, Any]:
     return {"format": "float-quantized", "input_activations": activations}
 
 
-def _targets(model: Any, layers: list[str], each_expert: bool) -> list[str]:
+def _targets(model: PreTrainedModel, layers: list[str], each_expert: bool) -> list[str]:
     """As the model names them, which transformers matches, and as they are stored, for others."""
     keys = [f"{layer}.weight" for layer in layers]
     stored = list(revert_weight_conversion(model, dict.fromkeys(keys, Tensor())))
@@ -155,7 +156,7 @@ def _targets(model: Any, layers: list[str], each_expert: bool) -> list[str]:
     return names
 
 
-def _plain_layers(model: Any) -> list[str]:
+def _plain_layers(model: PreTrainedModel) -> list[str]:
     """Those that a reader may hold as a Linear, such as routers."""
     weights, stacks = {}, []
     for path, module in model.named_modules():
@@ -169,7 +170,7 @@ def _plain_layers(model: Any) -> list[str]:
     return [key.removesuffix(".weight") for key in keys] + stacks
 
 
-def _transformers_reads(model: Any, layouts: dict[str, _Layout], names: Names) -> bool:
+def _transformers_reads(model: PreTrainedModel, layouts: dict[str, _Layout], names: Names) -> bool:
     """It expands the experts, all by one scheme, if the family has a rule that stacks them."""
     stacks = {name: layout for name, layout in layouts.items() if is_experts(layout.owner)}
     if not stacks:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -22,7 +23,7 @@ _LEAVES: dict[str, list[tuple[str, ...]]] = {
 _NUMBERED = re.compile(r"(?:.*\.)?packed\.(\d+)\.header")
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     names: str | list[list[str]]  # as quant.from_checkpoint takes them; or plain tensors' keys
     is_quantized: bool = True
 
@@ -39,7 +40,7 @@ class _Place(NamedTuple):
 class Names:
     """transformers' rules for a model's checkpoints."""
 
-    def __init__(self, model: Any, key_mapping: Any = None) -> None:
+    def __init__(self, model: PreTrainedModel, key_mapping: Any = None) -> None:
         conversions = get_model_conversion_mapping(model, key_mapping)
         self.renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
         self.converters = [x for x in conversions if isinstance(x, WeightConverter)]
@@ -88,15 +89,15 @@ class Names:
         return None
 
 
-def find_sources(names: Names, files: Files) -> dict[str, Source]:
+def find_sources(names: Names, files: Files) -> dict[str, Origin]:
     """For each parameter that is quantised, or that transformers would not stack."""
-    found: dict[str, Source] = {}
+    found: dict[str, Origin] = {}
     joined: dict[str, dict[_Place, str]] = {}
     layers = files.layers()
     for layer in sorted(layers):
         place = _place_of_layer(names, files, layer)
         if isinstance(place, str):
-            found[place] = Source(layer)
+            found[place] = Origin(layer)
         elif place is not None:  # or else another head's, or a layer's for speculative decoding
             joined.setdefault(place.target, {})[place] = layer
     quantized = set(joined)
@@ -109,7 +110,7 @@ def find_sources(names: Names, files: Files) -> dict[str, Source]:
     for target, places in joined.items():
         stack = names.state[target]
         each = _all_of(places, len(stack) if "*" in next(iter(places)).parts[0] else 1)
-        found[target] = Source(each, target in quantized)
+        found[target] = Origin(each, target in quantized)
     return found
 
 
@@ -156,7 +157,7 @@ def _all_of(places: dict[_Place, str], experts: int) -> list[list[str]]:
     return [[places[place] for place in parts] for parts in wanted]
 
 
-def numbered_sources(names: Names, files: Files, weights: list[str]) -> dict[str, Source]:
+def numbered_sources(names: Names, files: Files, weights: list[str]) -> dict[str, Origin]:
     """In our own format. The model may have another head than the one that was saved, or none."""
     matches = filter(None, map(_NUMBERED.fullmatch, files))
     prefixes = {int(match[1]): match[0].removesuffix("header") for match in matches}
@@ -165,6 +166,6 @@ def numbered_sources(names: Names, files: Files, weights: list[str]) -> dict[str
         for own in (x for x in (name, base + name, name.removeprefix(base)) if x in names.state):
             if index not in prefixes:
                 raise ValueError(f"packed.{index}.header, of {name}, is not among the tensors")
-            found[own] = Source(prefixes[index])
+            found[own] = Origin(prefixes[index])
             break
     return found
