@@ -9,7 +9,7 @@ STAMP := build/installed-$(firstword $(shell \
 	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \
 	$(if $(VIRTUAL_ENV),$$(date -r "$(ENV)/pyvenv.cfg")) | cksum))
 
-.PHONY: bench test stress lint install dist clean
+.PHONY: bench test quick stress lint install dist clean
 
 bench: install
 	$(PYTHON) examples/train.py
@@ -17,6 +17,10 @@ bench: install
 
 test: install
 	$(PYTHON) -m pytest $(ARGS)
+
+quick: lint
+	$(PYTHON) -m pytest -n auto -m "not gpu" tests/ops_test.py tests/structure_test.py \
+		tests/functional tests/plan tests/runtime $(ARGS)
 
 stress: install
 	$(PYTHON) -m pytest tests/stress/*_stress.py $(ARGS)

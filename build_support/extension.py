@@ -12,8 +12,9 @@ from build_support import recipes, toolchain
 
 # ccache, if the machine has it, keeps objects by content. It learns of the headers from the
 # compiler's own list, since a preprocessor's run sees only one architecture's. pip unpacks nvcc
-# anew for each build, so its date says nothing.
-_CCACHE = {"CCACHE_DEPEND": "1", "CCACHE_COMPILERCHECK": "content"}
+# anew for each build, so its date says nothing. ccache takes -gencode for -g, and would then tie
+# each object to its folder.
+_CCACHE = {"CCACHE_DEPEND": "1", "CCACHE_COMPILERCHECK": "content", "CCACHE_NOHASHDIR": "1"}
 _RULES = """\
 rule compile
   command = $wrapper $cache $

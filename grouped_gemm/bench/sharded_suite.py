@@ -5,12 +5,12 @@ import functools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
 
 from grouped_gemm import mlp, moe, nn
 from grouped_gemm.bench import layer
@@ -18,7 +18,6 @@ from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, peak_mib, verify
 from grouped_gemm.bench.timing import race, race_graphs
 from grouped_gemm.bench.workloads import WORKLOADS, Workload
-from grouped_gemm.distributed import shard_experts
 
 DECODED = 16  # tokens
 ROOM = 8  # rows of a buffer, for each that is used
@@ -34,6 +33,8 @@ def _mesh(device_type: str) -> DeviceMesh:
 
 
 def _sharded(inputs: layer.Inputs, max_tokens: int | None) -> nn.Experts:
+    from grouped_gemm.distributed import shard_experts  # not every torch can import it
+
     count, hidden, intermediate = inputs.down.shape
     experts = nn.Experts(hidden, intermediate, count, device="meta")
     experts.load_state_dict({"gate_up_proj": inputs.up, "down_proj": inputs.down}, assign=True)
@@ -46,7 +47,9 @@ def _step(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
     plain = Step(moe, inputs, settings.randn(*inputs.x.shape))
     experts = _sharded(inputs, workload.tokens if is_fixed else None)
     ours = Step(lambda *x: experts(*x[:3]), [*inputs[:3], *experts.parameters()], plain.grad)
-    verify(OURS, [x.full_tensor() if isinstance(x, DTensor) else x for x in ours()], plain())
+    *by_token, up, down = cast(list[Any], ours())
+    verify(OURS, [*by_token, up.full_tensor(), down.full_tensor()], plain())
+    del by_token, up, down
     steps, case = {OURS: ours, BASELINE: plain}, "step, max_tokens" if is_fixed else "step"
     details = {}
     if settings.device.type == "cuda":

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import keep_fp8_weights, mlp, nn
 from grouped_gemm.distributed import _layer, clip_grad_norm_, shard_experts, sharded_parameters
@@ -75,6 +76,17 @@ for counts, favoured in [
             nn.quantize_module(plain, format)
         layer = shard_experts(copy.deepcopy(plain), mesh, max_tokens=max_tokens)
         check_against_one_process(layer, plain, counts[:RANKS])
+
+# Only the gradients that are needed travel, also under checkpointing.
+for max_tokens, needs in itertools.product((None, 9), [(0, 0), (0, 1), (1, 0)]):
+    plain, ids = make_layer().experts, torch.randint(-1, 9, (7, 2), device=DEVICE)
+    x, weights = (torch.randn(7, n, device=DEVICE) for n in (16, 2))
+    leaves = [t.requires_grad_() for t, need in zip((x, weights), needs, strict=True) if need]
+    grads = []
+    for experts in (shard_experts(copy.deepcopy(plain), mesh, max_tokens=max_tokens), plain):
+        y = checkpoint(experts, x, ids, weights, use_reentrant=False)
+        grads.append(torch.autograd.grad(y.square().sum(), [*leaves, experts.down_proj]))
+    close([*map(whole, grads[0])], grads[1])
 
 # With max_tokens, both passes are one graph, which all layers share.
 layers = [shard_experts(make_layer(seed), mesh, max_tokens=9) for seed in range(2)]

@@ -36,7 +36,7 @@ class Draw(random.Random):
             [FP32] * (self.backend == "cutlass") if self.backend in KERNELS_HERE else [FP32, FP64]
         )
         self.dtype = self.choice([BF16, FP16, *wider])
-        self.lean = self.backend == "grouped_mm"  # which has no bias and no other type
+        self.lean = self.backend == "grouped_mm"  # which has no other type
         self.dtype = BF16 if self.lean else self.dtype
         self.odd, self.arena = self.random() < 0.4, None
         has_fp8 = self.backend in ("torch", "hopper")
@@ -75,7 +75,7 @@ class Draw(random.Random):
         return self.place(torch.empty(shape, device=DEVICE, dtype=self.dtype).normal_(0, scale))
 
     def bias(self, *shape):
-        return None if self.lean or self.random() < 0.5 else self.randn(*shape)
+        return None if self.random() < 0.5 else self.randn(*shape)
 
     def room(self, *shape, dtype=None):
         """Zeros for the package to write to."""

@@ -13,7 +13,6 @@ from transformers import (
     PreTrainedModel,
 )
 
-from grouped_gemm import distributed
 from grouped_gemm.integrations.transformers._checkpoint import (
     Files,
     optional_file,
@@ -83,6 +82,8 @@ def from_pretrained(
             "group_size or symmetric is given, but quantize is None; expected a format"
         )
     if mesh is not None:
+        from grouped_gemm import distributed  # which a torch without that package cannot import
+
         distributed.check_sharding(mesh, max_tokens)
     elif max_tokens is not None:
         raise ValueError("max_tokens is given, but mesh is None; expected a mesh to shard over")

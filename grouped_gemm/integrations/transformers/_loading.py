@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from grouped_gemm import distributed, quant
+from grouped_gemm import quant
 from grouped_gemm.functional import linear
 from grouped_gemm.integrations.transformers._checkpoint import Files
 from grouped_gemm.integrations.transformers._config import Config
@@ -131,6 +131,8 @@ class Loading:
         return self._upright(name, upright)
 
     def _share(self, name: str) -> slice:
+        from grouped_gemm import distributed  # which a torch without that package cannot import
+
         rank, ranks = self.config.share
         count = distributed.count_share(name, len(self.plain[name]), ranks)
         return slice(rank * count, (rank + 1) * count)
@@ -155,7 +157,8 @@ class Loading:
 
     def _make(self, name: str, device: torch.device) -> Tensor:
         source, plain = self.sources[name], self._upright(name, self.plain[name])
-        reads_own = name in self.shares and not isinstance(source.names, str)
+        is_by_expert = not isinstance(source.names, str) and len(source.names) == len(plain)
+        reads_own = is_by_expert and name in self.shares
         if reads_own:
             source = source._replace(names=source.names[self.shares[name]])
             plain = plain[self.shares[name]]
