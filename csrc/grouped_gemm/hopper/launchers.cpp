@@ -103,7 +103,8 @@ void sum_splits(const Step& step) {
 // Without a bias, an fp32 result is the same from either type's kernel.
 void fp8_product(const Step& step) {
   const Problem problem = problem_of(step);
-  with_type<Fp8>(step.has("bias") ? problem.bias.dtype : problem.out.dtype,
+  const DType dtype = step.has("bias") ? problem.bias.dtype : problem.out.dtype;
+  with_type<Fp8>(dtype == DType::kFloat32 ? DType::kFloat16 : dtype,
                  [&](auto on) { on.gmm(problem, fp8_of(step)); });
 }
 

@@ -90,7 +90,8 @@ inline QuantizedProduct quantized_of(const Step& step) {
 template <template <DType> class Kernels, class F>
 void with_type(DType dtype, F f) {
   if (dtype == DType::kBFloat16) return f(Kernels<DType::kBFloat16>{});
-  f(Kernels<DType::kFloat16>{});
+  if (dtype == DType::kFloat16) return f(Kernels<DType::kFloat16>{});
+  throw std::logic_error("the kernel takes bf16 or fp16, and the plan gave it another type");
 }
 
 }  // namespace grouped_gemm
