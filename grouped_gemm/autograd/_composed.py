@@ -26,6 +26,7 @@ class Composed:
     ) -> None:
         """`sorted` is the result of the sort, if that is known."""
         self.backend, self.precision, self.sorted = options.backend, options.precision, sorted
+        self.up_precision = None if options.rows_dtype else options.precision  # see WeightUse
 
     def groups(self, sizes: Tensor | None, starts: Tensor | None) -> Groups[Tensor]:
         """Unused rows are always zeroed, since an activation's parameters may sum over them."""
@@ -52,6 +53,7 @@ class Composed:
         routing: Sorted | None = None,
         adapter: tuple[Tensor, Tensor] | None = None,
         out: None = None,
+        is_up: bool = False,
     ) -> Tensor:
         a = self._gathered(a, routing)
         (values, *parts), packing = (b, None, None, None), None
@@ -63,9 +65,9 @@ class Composed:
             packing,
             trans_b=bool(packing),
             dtype=dtype,
-            precision=self.precision,
+            precision=self.up_precision if is_up else self.precision,
         )
-        y = product((a, values, bias, groups.sizes, groups.starts, *parts, None), options)[0]
+        y = product((a, values, bias, groups.sizes, groups.starts, *parts, None, None), options)[0]
         return y if adapter is None else y + self.low_rank(*adapter, groups, None, dtype)
 
     def low_rank(
@@ -76,7 +78,7 @@ class Composed:
         routing: Sorted | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        tensors = self._gathered(a, routing), b, None, groups.sizes, groups.starts, *[None] * 4
+        tensors = self._gathered(a, routing), b, None, groups.sizes, groups.starts, *[None] * 5
         return product(tensors, ProductOptions(backend=self.backend, dtype=dtype))[0]
 
     def activated(
@@ -93,9 +95,8 @@ class Composed:
     ) -> tuple[Tensor, None]:
         """What the activation makes of the unused rows, the next product ignores."""
         assert row_weights is None
-        return activation(self.product(a, b, groups, bias, None, routing, adapter)).to(
-            a.dtype
-        ), None
+        pre = self.product(a, b, groups, bias, None, routing, adapter, is_up=True)
+        return activation(pre).to(a.dtype), None
 
     def weigh(
         self, x: Tensor, weights: Tensor, groups: Groups[Tensor], dtype: torch.dtype

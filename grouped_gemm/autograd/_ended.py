@@ -39,7 +39,7 @@ def _backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         inputs = (leaves[free.index(i)] if i in free else x for i, x in enumerate(saved))
         a, whole_bias, residual, bias, b, *parts = inputs
         bare = ProductOptions(None, options.backend, options.packing, trans_b=True)
-        y = product((a, b, bias, None, None, *parts, None), bare)[0]
+        y = product((a, b, bias, None, None, *parts, None, None), bare)[0]
         y = y if whole_bias is None else y + whole_bias
         y = options.activation(y) if options.activation else y
         return end(y, residual, options.multiplies, options.relu)

@@ -85,6 +85,8 @@ def keep_fp8_weights() -> Iterator[None]:
 def with_copies(schedule: Schedule, tensors: Sequence[Any], options: Any) -> Sequence[Any]:
     """An op's inputs, and then the scope's copies of its weights. They may not be checked yet."""
     x, is_fp8 = tensors[0], scopes and getattr(options, "precision", None) == "fp8"
+    if is_fp8 and (dtype := getattr(options, "rows_dtype", None)) and isinstance(x, Tensor):
+        x = x.new_empty(1, dtype=dtype)
     if not (is_fp8 and _is_plain(x) and x.dim() and isinstance(options.backend, str | None)):
         return tensors
     inputs = list(tensors)

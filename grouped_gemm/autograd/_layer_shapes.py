@@ -19,6 +19,8 @@ def fake_forward(call: Call) -> list[Any]:
     inputs = plan.layer_of(call.tensors, call.options)
     x, ids, (outputs, intermediate) = inputs.x, inputs.ids, inputs.down.shape[-2:]
     rows, width = _rows(call), inputs.up.shape[-2]
+    if call.options.rows_dtype is not None:
+        x = x.new_empty(x.shape, dtype=call.options.rows_dtype)
     kept = Kept(None if call.options.recompute else x.new_empty((*rows, width)), None)
     if inputs.up_a is not None:
         kept = kept._replace(thin=x.new_empty((*rows, inputs.up_a.shape[1])))

@@ -24,7 +24,7 @@ def _width(call: Call) -> int:
 
 def _fake(call: Call) -> list[Any]:
     inputs, options, n = ProductInputs(*call.tensors), call.options, _width(call)
-    a, dtype = inputs.a, options.dtype or inputs.a.dtype
+    a, dtype = inputs.a, options.dtype or options.rows_dtype or inputs.a.dtype
     if options.trans_a:
         shape = (*(() if inputs.sizes is None else inputs.sizes.shape), a.shape[-1], n)
         order = options.order or range(len(shape))
@@ -41,7 +41,7 @@ def _flops(call: Call) -> int:
 
 
 def _save(ctx: Any, call: Call, results: Sequence[Any]) -> None:
-    a, b, _, *rest, _ = call.tensors
+    a, b, _, *rest, _, _ = call.tensors
     needs_a, needs_b = ctx.needs_input_grad[:2]
     ctx.dtype = a.dtype
     ctx.order = memory_order(b.stride()) if needs_b and not call.options.trans_a else None

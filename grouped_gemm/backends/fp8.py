@@ -1,4 +1,4 @@
-"""The casts to FP8 before a product: by the kernels of fp8/cast.cuh, or by torch's ops."""
+"""The casts to and from FP8 before a product: by the kernels of fp8/cast.cuh, or torch's ops."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,10 @@ from torch import Tensor
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.quant.formats import FORMATS, Levels, Packing, allocate, cast_lines
 from grouped_gemm.runtime import layout
+from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import Builder, Product, Quantized, Value
 
+SCALE_SPAN = 128  # of the values that share a scale, in rows that arrive with several
 _FORMAT = FORMATS["fp8"]
 
 
@@ -57,6 +59,18 @@ def widened(builder: Builder, product: Product) -> Product:
         accumulate=False,
         fp8=False,
     )
+
+
+def scale_rows(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The numbers that FP8 rows stand for, each rounded once, to that type."""
+    out = rows.to(dtype, memory_format=torch.contiguous_format)
+    scales = scales.to(weight_dtype(dtype))
+    scales = scales.unsqueeze(-1) if scales.dim() < rows.dim() else scales
+    whole = 0 if scales.shape[-1] == 1 else rows.shape[-1] // SCALE_SPAN
+    spans = out[..., : whole * SCALE_SPAN].unflatten(-1, (whole, SCALE_SPAN))
+    spans.mul_(scales[..., :whole, None])
+    out[..., whole * SCALE_SPAN :].mul_(scales[..., -1:])
+    return out
 
 
 def _round_rows(x: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Sharding:
         rows_per_token: int = 1,
     ) -> Tensor:
         """`layer` has this rank's weights and biases, and all experts' adapters."""
-        x, up, down, up_bias, down_bias, weights, *factors, ids, _, _ = layer
+        x, up, down, up_bias, down_bias, weights, *factors, ids, _, _, _ = layer
         (x,) = check.autocast(x)
         dtype, each = check.operands(x, {"x": x}), up.shape[0]
         check.shape("x", x, [*(("tokens", n) for n in x.shape[:-1]), ("H", up.shape[-1])])

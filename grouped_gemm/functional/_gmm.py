@@ -9,6 +9,7 @@ from grouped_gemm.autograd import note_autocast, product, product_into
 from grouped_gemm.backends import spans
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
+from grouped_gemm.functional._scaled import rows_dtype, stand_in
 from grouped_gemm.plan import ProductOptions, forced_backend
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
@@ -23,6 +24,7 @@ def gmm(
     *,
     starts: Tensor | None = None,
     zero_unused: bool = True,
+    a_scales: Tensor | None = None,
     bias: Tensor | None = None,
     activation: ActivationLike | None = None,
     out_dtype: torch.dtype | None = None,
@@ -45,6 +47,8 @@ def gmm(
             sum are ignored, and give zeros.
         starts: [E], each group's first row, on the device of batch_sizes. Gaps are unused rows.
         zero_unused: False leaves the unused rows of the result and of gradients unwritten.
+        a_scales: if a is e4m3: [M] or [M, 1] for its rows, or [M, ceil(K / 128)] for each 128
+            values, as floats or e8m0. There is then no autograd. Not with trans_a.
         bias: [E, N], added to each group's rows. Not with trans_a.
         activation: applied after the bias. A gated one halves N. Not with trans_a.
         out_dtype: torch.float32 returns the unrounded sums of 16-bit inputs.
@@ -66,6 +70,9 @@ def gmm(
         function = activations.resolve(activation)
         named = function if type(function) is Activation else None
     (values, scales, zeros, order), packing = as_arguments(b)
+    wide = None
+    if a_scales is not None:  # an fp32 `out` takes the sums of 16-bit products
+        wide = rows_dtype(b, bias, None if getattr(out, "dtype", None) is torch.float32 else out)
     options = ProductOptions(
         named,
         backend,
@@ -76,9 +83,10 @@ def gmm(
         out_dtype,
         precision,
         bool(zero_unused),
+        rows_dtype=wide,
     )
-    checks = partial(_check, a, b, batch_sizes, starts, bias, function, out, options)
-    tensors = a, values, bias, batch_sizes, starts, scales, zeros, order, out
+    checks = partial(_check, a, b, batch_sizes, starts, a_scales, bias, function, out, options)
+    tensors = a, values, bias, batch_sizes, starts, scales, zeros, order, a_scales, out
     if function is named:
         if out is None:
             return product(tensors, options, checks)[0]
@@ -89,7 +97,13 @@ def gmm(
     dtype = out_dtype if out is None else out.dtype
     assert function is not None
     options = ProductOptions(
-        None, backend, packing, trans_b=bool(trans_b), dtype=dtype, precision=precision
+        None,
+        backend,
+        packing,
+        trans_b=bool(trans_b),
+        dtype=dtype,
+        precision=precision,
+        rows_dtype=wide,
     )
     pre = product((*tensors[:-1], None), options)[0]
     result = spans.zero_unused(function(pre).to(pre.dtype), batch_sizes, starts)
@@ -110,11 +124,20 @@ def _check(
     b: Tensor,
     batch_sizes: Tensor,
     starts: Tensor | None,
+    a_scales: Tensor | None,
     bias: Tensor | None,
     activation: object,
     out: Tensor | None,
     options: ProductOptions,
 ) -> None:
+    for name, value in (
+        ("a_scales", a_scales),
+        ("activation", activation),
+        ("precision", options.precision),
+    ):
+        if value is not None and options.trans_a:
+            raise ValueError(f"{name} is given with trans_a; expected None")
+    a = stand_in("a", a, a_scales, options.rows_dtype, {"b": b, "bias": bias})
     allowed = check.result_types(check.operands(a, {"a": a, "b": b, "bias": bias}))
     if check.is_packed(b) and not options.trans_b:
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")
@@ -122,9 +145,6 @@ def _check(
     check.starts(starts, batch_sizes, "a", a)
     check.out_dtype(options.dtype, allowed)
     check.precision(options.precision, {"b": b})
-    for name, value in (("activation", activation), ("precision", options.precision)):
-        if value is not None and options.trans_a:
-            raise ValueError(f"{name} is given with trans_a; expected None")
     width = activations.width("b", activation, shape[-1][1])
     forced_backend(options.backend)
     if out is not None:

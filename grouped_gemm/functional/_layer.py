@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import autograd, plan
 from grouped_gemm.autograd import Buffers, GradBuffer
+from grouped_gemm.backends.fp8 import scale_rows
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
+from grouped_gemm.functional._scaled import rows_dtype, stand_in
 from grouped_gemm.plan import LayerOptions
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
@@ -42,13 +44,16 @@ def run(
         if precision is not None:
             autograd.note_autocast(layer.up, fields[1])
             autograd.note_autocast(layer.down, fields[2])
-    x, given_up, given_down, *rest, ids, sizes, starts = layer
+    x, given_up, given_down, *rest, ids, sizes, starts, x_scales = layer
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
-    tensors = x, up, down, *rest, *up_parts, *down_parts, starts, ids, sizes
+    tensors = x, up, down, *rest, *up_parts, *down_parts, starts, ids, sizes, x_scales
     named = function if type(function) is Activation else None
+    wide = None
+    if x_scales is not None:
+        wide = rows_dtype(given_up, given_down, *rest[:2], buffers and buffers.out)
     options = LayerOptions(
-        named, backend, packing, down_packing, precision, bool(recompute), bool(zero_unused)
+        named, backend, packing, down_packing, precision, bool(recompute), bool(zero_unused), wide
     )
     if named is not None and buffers is None:
         return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
@@ -60,6 +65,9 @@ def run(
 
 
 def _composed(function: Callable[[Tensor], Tensor], options: LayerOptions, layer: Layer) -> Tensor:
+    if options.rows_dtype is not None:
+        layer = Layer(*(scale_rows(layer.x, layer.x_scales, options.rows_dtype), *(*layer,)[1:]))
+
     def forward(*_: object) -> Tensor:
         checked = partial(_activate, function, layer.down.shape[-1])
         return plan.forward(autograd.Composed(options), layer, checked)[0]
@@ -76,7 +84,7 @@ def _composed(function: Callable[[Tensor], Tensor], options: LayerOptions, layer
 def _with_buffers(
     layer: Layer, tensors: Sequence[Any], function: Any, options: LayerOptions, buffers: Buffers
 ) -> Tensor:
-    _check_buffers(layer, buffers)
+    _check_buffers(layer, options, buffers)
     if options.activation is not None:
         return autograd.layer_with_buffers(tensors, options, buffers)
     run = partial(_composed, function, options)
@@ -93,8 +101,8 @@ def buffers_of(
     return Buffers((None, None) if grad_buffers is None else grad_buffers, out, input_grad_out)
 
 
-def _check_buffers(layer: Layer, buffers: Buffers) -> None:
-    x, pair = layer.x, buffers.weights
+def _check_buffers(layer: Layer, options: LayerOptions, buffers: Buffers) -> None:
+    x, pair = stand_in("x", layer.x, layer.x_scales, options.rows_dtype, {}), buffers.weights
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(
             f"grad_buffers is a {type(pair).__name__}; expected a pair, for up and down"
@@ -132,9 +140,13 @@ def _activate(function: Callable[[Tensor], Tensor], width: int, pre: Tensor) -> 
 
 def check_parameters(
     layer: Layer, activation: object, options: LayerOptions, grouped: bool
-) -> None:
-    x, up, down, up_bias, down_bias, *_ = layer
-    check.operands(x, {"x": x, "up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias})
+) -> Tensor:
+    """Gives x, or what stands in for it if it is FP8."""
+    x, up, down, up_bias, down_bias, weights, *_ = layer
+    parameters = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
+    trained = {**parameters, "row_weights" if layer.ids is None else "expert_weights": weights}
+    x = stand_in("x", x, layer.x_scales, options.rows_dtype, trained)
+    check.operands(x, {"x": x, **parameters})
     plan.forced_backend(options.backend)
     check.precision(options.precision, {"up": up, "down": down})
     if x.dim() == 0:
@@ -163,3 +175,4 @@ def check_parameters(
             check.operands(x, {"x": x, f"{name}_a": a, f"{name}_b": b})
             check.shape(f"{name}_a", a, [*experts, ("r", None), ("K", weight.shape[-1])])
             check.shape(f"{name}_b", b, [*experts, ("N", weight.shape[-2]), ("r", a.shape[1])])
+    return x

@@ -69,7 +69,7 @@ def linear(
             y = F.linear(x, weight, bias)
     else:
         (values, *parts), packing = as_arguments(weight)
-        tensors = x, values, None if whole else bias, None, None, *parts, None
+        tensors = x, values, None if whole else bias, None, None, *parts, None, None
         y = product(tensors, ProductOptions(fused, backend, packing, trans_b=True), checks)[0]
         y = y + bias if whole else y
     if function is not None and fused is None:

@@ -21,6 +21,7 @@ def mlp(
     *,
     starts: Tensor | None = None,
     zero_unused: bool = True,
+    x_scales: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
@@ -41,6 +42,7 @@ def mlp(
         batch_sizes: as for gmm. None makes the MLP dense: x is [..., H], the weights and
             biases have no E, and down may have any number of rows.
         starts, zero_unused: as for gmm.
+        x_scales: as gmm's a_scales, if x is e4m3.
         row_weights: of x's shape less H; fp32, fp64 or of x's type.
         grad_buffers: for up and down, where the backward pass adds their gradients: a tensor, None,
             or a function that gets add(buffer, accumulate=True) to call then or later.
@@ -49,7 +51,17 @@ def mlp(
         precision: as for gmm.
     """
     check.capacity_rows("x", x, batch_sizes)
-    layer = Layer(x, up, down, up_bias, down_bias, row_weights, sizes=batch_sizes, starts=starts)
+    layer = Layer(
+        x,
+        up,
+        down,
+        up_bias,
+        down_bias,
+        row_weights,
+        sizes=batch_sizes,
+        starts=starts,
+        x_scales=x_scales,
+    )
     buffers = buffers_of(grad_buffers, out, input_grad_out)
     return run(_check, layer, activation, backend, precision, recompute, buffers, zero_unused)
 
@@ -62,8 +74,7 @@ def adapted_mlp(
 
 
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
-    check_parameters(layer, activation, options, grouped=layer.sizes is not None)
-    x = layer.x
+    x = check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     if layer.sizes is not None:
         check.shape("x", x, [*check.row_dimensions(x), ("H", None)])
         check.batch_sizes(layer.sizes, layer.up.shape[0], x.device)

@@ -20,6 +20,7 @@ def moe(
     up: Tensor,
     down: Tensor,
     *,
+    x_scales: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: ActivationLike = "swiglu",
@@ -34,9 +35,12 @@ def moe(
         x: [..., H].
         expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that slot.
         expert_weights: [..., top_k], fp32, fp64 or of x's type.
-        up, down, up_bias, down_bias, activation, grad_buffers, recompute, precision: as for mlp.
+        x_scales, up, down, up_bias, down_bias, activation, grad_buffers, recompute, precision:
+            as for mlp.
     """
-    layer = Layer(x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids)
+    layer = Layer(
+        x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids, x_scales=x_scales
+    )
     buffers = buffers_of(grad_buffers, None, None)
     return run(_check, layer, activation, backend, precision, recompute, buffers)
 
@@ -53,5 +57,5 @@ def adapted_moe(
 
 
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
-    check_parameters(layer, activation, options, grouped=True)
-    check.routing(layer.x, layer.ids, layer.weights, (torch.float32, layer.x.dtype))
+    x = check_parameters(layer, activation, options, grouped=True)
+    check.routing(x, layer.ids, layer.weights, (torch.float32, x.dtype))

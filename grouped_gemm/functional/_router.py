@@ -53,7 +53,7 @@ def route(
     if x.dtype != weight.dtype:
         x, weight = x.to(dtype), weight.to(dtype)
     options = ProductOptions(trans_b=True, dtype=dtype, steady=True)
-    logits = autograd.product((x, weight, *[None] * 7), options)[0]
+    logits = autograd.product((x, weight, *[None] * 8), options)[0]
     tensors = logits, selection_bias, padding, expert_ids
     return logits, Routed(*autograd.route(tensors, rule, rows=sequences))
 

@@ -23,8 +23,8 @@ from grouped_gemm.steps import (
 
 DIFFERENTIABLE = Layer._fields.index("ids")
 _PARTS = [f"{name}_{part}" for name in ("up", "down") for part in ("scales", "zeros", "order")]
-# Both passes' inputs start so. The forward pass has the ids and the sizes next, and the backward
-# pass has what was kept.
+# Both passes' inputs start so. The forward pass has the ids, the sizes and x's scales next,
+# and the backward pass has what was kept.
 _COMMON = (*Layer._fields[:DIFFERENTIABLE], *_PARTS, "starts")
 COMMON = len(_COMMON)
 
@@ -37,6 +37,7 @@ class LayerOptions(NamedTuple):
     precision: str | None = None
     recompute: bool = False  # the pre-activation, in place of keeping it
     zero_unused: bool = True
+    rows_dtype: torch.dtype | None = None  # that x is multiplied in, if it is FP8
 
 
 class BackwardOptions(NamedTuple):
@@ -49,6 +50,7 @@ class BackwardOptions(NamedTuple):
     precision: str | None
     recompute: bool
     zero_unused: bool
+    rows_dtype: torch.dtype | None
     needs: tuple[bool, ...]  # which gradients
     defers: tuple[bool, ...]  # whether up's and down's are left to OUTER
 
@@ -58,8 +60,9 @@ def layer_of(inputs: Sequence[Any], options: LayerOptions | BackwardOptions) -> 
     *parts, starts = inputs[DIFFERENTIABLE:COMMON]
     up = weight((inputs[1], *parts[:3]), options.packing)
     down = weight((inputs[2], *parts[3:]), options.down_packing)
-    ids, sizes = inputs[COMMON : COMMON + 2] if isinstance(options, LayerOptions) else (None, None)
-    return Layer(*(inputs[0], up, down, *inputs[3:DIFFERENTIABLE], ids, sizes, starts))
+    is_forward = isinstance(options, LayerOptions)
+    ids, sizes, scales = inputs[COMMON : COMMON + 3] if is_forward else (None, None, None)
+    return Layer(*(inputs[0], up, down, *inputs[3:DIFFERENTIABLE], ids, sizes, starts, scales))
 
 
 class Kept(NamedTuple):
@@ -230,6 +233,7 @@ def backward(
 def _write_forward(steps: Steps, inputs: Sequence[Any], options: LayerOptions) -> list[Any]:
     assert options.activation is not None
     layer, kept, out = layer_of(inputs, options), Kept(None, None), _out(steps, inputs)
+    layer = layer._replace(x=steps.scaled(layer.x, layer.x_scales))
     y = steps.whole_layer(layer, options.activation)
     if y is None:
         y, kept = forward(steps, layer, options.activation, out, options.recompute)
@@ -248,6 +252,10 @@ def _write_backward(steps: Steps, inputs: Sequence[Any], options: BackwardOption
 
 def _out(steps: Steps, inputs: Sequence[Value | None]) -> Value | None:
     return inputs[-1] if steps.spec.schedule.has_out else None
+
+
+def _forward_weights(options: LayerOptions) -> list[WeightUse]:
+    return [*[WeightUse(_UP, False)] * (options.rows_dtype is None), WeightUse(_DOWN, False)]
 
 
 def _backward_weights(options: BackwardOptions) -> list[WeightUse]:
@@ -274,10 +282,10 @@ def _with_out(schedule: Schedule) -> Schedule:
     )
 
 
-_FORWARD = (*_COMMON, "ids", "sizes")
+_FORWARD = (*_COMMON, "ids", "sizes", "x_scales")
 _BACKWARD = (*_COMMON, *Kept._fields, "grad")
 _UP, _DOWN, _SLOTS = map(_BACKWARD.index, ("up", "down", "slots"))
-_FORWARD_COUNTS = _counts(_FORWARD)
+_FORWARD_COUNTS = _counts(_FORWARD, x_scales=TOKENS)
 _BY_ROW, _BY_SLOT = (
     _counts(_BACKWARD, pre=rows, hidden=rows, thin=rows, slots=rows, row_weights=rows)
     for rows in (TOKENS, ROWS)
@@ -288,7 +296,7 @@ LAYER = Schedule(
     LayerOptions,
     lambda *_: _FORWARD_COUNTS,
     _write_forward,
-    weights=lambda _: [WeightUse(_UP, False), WeightUse(_DOWN, False)],
+    weights=_forward_weights,
 )
 LAYER_BACKWARD = Schedule(
     "layer_backward",

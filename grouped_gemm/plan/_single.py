@@ -32,6 +32,7 @@ class ProductInputs(NamedTuple):
     b_scales: Any = None
     b_zeros: Any = None
     b_order: Any = None
+    a_scales: Any = None  # if a is FP8
     out: Any = None
 
 
@@ -47,6 +48,7 @@ class ProductOptions(NamedTuple):
     zero_unused: bool = True
     order: tuple[int, ...] | None = None  # of the result's dimensions in memory, outermost first
     steady: bool = False  # a dense product's row has the same bits in any batch, if ours can run it
+    rows_dtype: torch.dtype | None = None  # that `a` is multiplied in, if it is FP8
 
 
 class EndedOptions(NamedTuple):
@@ -90,7 +92,8 @@ class MoveOptions(NamedTuple):
 
 def _product(steps: Steps, values: Sequence[Any], options: ProductOptions) -> Results:
     """Gives the result, unless `out` takes it, and the pre-activation, if it is to be kept."""
-    a, b, bias, sizes, starts, *parts, out = values
+    a, b, bias, sizes, starts, *parts, a_scales, out = values
+    a = steps.scaled(a, a_scales)
     b, groups = weight((b, *parts), options.packing), steps.groups(sizes, starts)
     b = b.mT if options.trans_b else b
     dtype, pre = out.dtype if out else options.dtype or a.dtype, None
@@ -148,7 +151,11 @@ def _cast(steps: Steps, values: Sequence[Value], options: CastOptions) -> Result
     return [None, None] if copy is None else copy.parts[:2]
 
 
-_PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 7, TOKENS), (TOKENS, TOKENS, *[FIXED] * 7)
+def _product_weights(options: ProductOptions) -> list[WeightUse]:
+    return [] if options.trans_a or options.rows_dtype else [WeightUse(1, not options.trans_b)]
+
+
+_PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 7, TOKENS, TOKENS), (TOKENS, TOKENS, *[FIXED] * 8)
 PRODUCT = Schedule(
     "product",
     ProductInputs._fields,
@@ -156,7 +163,7 @@ PRODUCT = Schedule(
     lambda _, options: _TRANS_A if options.trans_a else _PLAIN,
     _product,
     has_out=True,
-    weights=lambda options: [] if options.trans_a else [WeightUse(1, not options.trans_b)],
+    weights=_product_weights,
 )
 _SORTED, _ROUTED = ((TOKENS, count, FIXED, FIXED, ROWS, SLOTS, FIXED) for count in (TOKENS, ROWS))
 OUTER = Schedule(

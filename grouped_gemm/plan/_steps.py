@@ -2,7 +2,7 @@
 
 import torch
 
-from grouped_gemm.backends import few_slots, torch_steps
+from grouped_gemm.backends import few_slots, fp8, torch_steps
 from grouped_gemm.plan import _rewrites as rewrites
 from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._plan import Plan
@@ -46,6 +46,8 @@ class Steps:
             return None
         casts = self.shared.fp8_kernel(layer.x.dtype) is not None
         reason = few_slots.refusal(self.chooser.request, layer, activation, casts)
+        if casts and layer.x_scales is not None:
+            reason = reason or "they would round the rows to FP8 again"
         if self.builder.refused("the kernels for few slots", reason):
             return None
         if self.spec.blocking:
@@ -57,6 +59,15 @@ class Steps:
         spec = self.spec
         zeroes = spec.option("zero_unused") is not False or bool(spec.option("accumulate"))
         return Groups(sizes, starts, sizes is not None and spec.dims == 2, zeroes)
+
+    def scaled(self, rows: Value, scales: Value | None) -> Value:
+        """What rows stand for, if they arrive in FP8. A pass gives them the products' type."""
+        if scales is None:
+            return rows
+        if self.spec.keep:
+            raise ValueError("an input requires grad, but FP8 rows have none; expected no_grad()")
+        out = self.builder.empty(rows.shape, self.spec.option("rows_dtype"))
+        return self.builder.produce(out, fp8.scale_rows, rows, scales, out.dtype)
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype

@@ -21,3 +21,4 @@ class Layer(NamedTuple):
     ids: Any = None
     sizes: Any = None  # with neither these nor ids, the layer is dense
     starts: Any = None
+    x_scales: Any = None  # if x is FP8

@@ -41,7 +41,7 @@ SIZES = [7, 0, 30]
 def test_opcheck(target, trans_a):
     a, b = operands(target, "trans_a" if trans_a else "plain", SIZES, 16, 24)
     bias = None if trans_a else target.randn(3, 24)
-    tensors = a, b, bias, target.sizes(SIZES), *[None] * 4
+    tensors = a, b, bias, target.sizes(SIZES), *[None] * 5
     options = {"trans_a": trans_a, "backend": target.backend}
     out = gmm(a, b, tensors[3], **options)
     opcheck(product_into, (*tensors, out), accumulate=True, **options)

@@ -315,7 +315,7 @@ def test_opcheck(target, kind):
     sizes = target.sizes([9, 0, 1, 20]) if kind == "sorted" else None
     tensors = [x if x is None else x.requires_grad_() for x in leaves]
     activation = Activation("swiglu", order="interleaved", alpha=1.702, limit=7, up_offset=1)
-    tensors += [*[None] * 11, ids if kind == "routed" else None, sizes]
+    tensors += [*[None] * 11, ids if kind == "routed" else None, sizes, None]
     opcheck(autograd.layer, tensors, activation=activation, backend=target.backend)
 
 

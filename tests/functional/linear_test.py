@@ -118,9 +118,9 @@ def test_gradgradcheck(activation):
 def test_opcheck(device, name, large):
     target, activation = Target(None, device, BF16), Activation(name)
     a, b, bias = (target.randn(*s).requires_grad_() for s in [(131, 16), (4, 16, 32), (4, 32)])
-    opcheck(autograd.product, (a, b, bias, target.sizes(SIZES), *[None] * 5), activation=activation)
+    opcheck(autograd.product, (a, b, bias, target.sizes(SIZES), *[None] * 6), activation=activation)
     weight, bias = (x.detach().requires_grad_() for x in (b[0].T, bias[0]))
-    opcheck(autograd.product, (a, weight, bias, *[None] * 6), activation=activation, trans_b=True)
+    opcheck(autograd.product, (a, weight, bias, *[None] * 7), activation=activation, trans_b=True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, FP32, FP64])

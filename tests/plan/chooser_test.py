@@ -341,6 +341,16 @@ def test_the_kernels_for_few_slots_cast_their_rows_but_no_weights():
     assert "hopper.fp8_product" in names(layer_plans(gpu(90), 1, **options)[0])
 
 
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_of_rows_that_arrive_in_fp8_only_the_activation_is_cast(tokens):
+    torch.use_deterministic_algorithms(False)
+    x, routing = meta(tokens, 256, dtype=torch.float8_e4m3fn), meta(tokens, 2, dtype=torch.int64)
+    stacks = quantize(meta(8, 1024, 256), "fp8"), quantize(meta(8, 256, 512), "fp8")
+    options = {"x_scales": meta(tokens, 2), "precision": "fp8"}
+    (forward,) = plans(gpu(90), lambda: moe(x, routing, meta(tokens, 2), *stacks, **options))
+    assert [x for x in names(forward) if "fp8" in x] == ["fp8.cast_rows", "hopper.fp8_product"]
+
+
 @pytest.mark.parametrize("tokens", [16, 4096])
 def test_fp8_weights_multiply_in_fp8_in_any_batch(tokens):
     (forward,) = layer_plans(gpu(90), tokens, format="fp8", trains=False, precision="fp8")

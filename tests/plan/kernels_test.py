@@ -74,6 +74,8 @@ def random_call(seed):
     x, sizes, ids = new(rows, hidden), new(8, dtype=torch.int32), new(rows, 2, dtype=torch.int64)
     fp8 = {"precision": None if format == "int4" else pick([None, "fp8"])}
     ending = {"residual": new(rows, width, maybe=True), "final_relu": pick([False, True])}
+    rounded = new(rows, hidden, dtype=torch.float8_e4m3fn)
+    scaled = {"x_scales": new(rows), "expert_weights": new(rows, 2, dtype=FP32)}
     router = nn.MoE(hidden, 8, 8, 2, selection_bias=True, device="meta", dtype=dtype)
     return pick(
         [
@@ -84,6 +86,7 @@ def random_call(seed):
             partial(mlp, x, batch_sizes=sizes, starts=sizes, zero_unused=False, **layer(8), **fp8),
             partial(mlp, new(8, rows, hidden), batch_sizes=sizes, **layer(8), **fp8),
             partial(moe, x, ids, new(rows, 2), **layer(8), **fp8),
+            torch.no_grad()(partial(moe, rounded, ids, **scaled, **layer(8), **fp8)),
             lambda: router(x, return_aux=True)[1].z_loss,
         ]
     )
@@ -94,7 +97,7 @@ def test_every_launch_gives_its_launcher_what_it_takes():
     """The compiled module checks that as it makes a program."""
     torch.use_deterministic_algorithms(False)
     seen = set()
-    for seed in range(900):
+    for seed in range(2000):
         for each in plans(gpu([90, 90, 90, 80, 100, 90, 70][seed % 7]), random_call(seed)):
             Runner(each)
             seen |= {step.name for step in each.instructions()}

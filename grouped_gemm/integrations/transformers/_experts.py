@@ -207,9 +207,7 @@ def _moe(
         x, up_bias, down_bias = cast(dtype, x, up_bias, down_bias)
     weights = weights if weights.dtype == x.dtype else weights.float()
     factors = (*adapters.get(name, (None, None)), *adapters.get("down_proj", (None, None)))
-    layer = Layer._make(
-        (x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids, None, None)
-    )
+    layer = Layer(*(x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids))
     precision = getattr(experts, PRECISION) if PRECISION in experts.__dict__ else None
     return moe(layer, _activation(experts), precision or precision_of(experts.config))
 
