@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -92,13 +93,21 @@ def random_call(seed):
     )
 
 
+def large_dense_mlp():
+    """Too narrow a case for the dice: the one whose backward pass sums columns in its product."""
+    shapes = (16384, 768), (3072, 768), (768, 3072), (3072,)
+    x, up, down, bias = (torch.empty(s, dtype=BF16, device="meta").requires_grad_() for s in shapes)
+    return mlp(x, up, down, up_bias=bias, activation="gelu_tanh")
+
+
 @compiled
 def test_every_launch_gives_its_launcher_what_it_takes():
     """The compiled module checks that as it makes a program."""
     torch.use_deterministic_algorithms(False)
     seen = set()
-    for seed in range(2000):
-        for each in plans(gpu([90, 90, 90, 80, 100, 90, 70][seed % 7]), random_call(seed)):
+    calls = (([90, 90, 90, 80, 100, 90, 70][seed % 7], random_call(seed)) for seed in range(2000))
+    for sm, call in chain(calls, [(90, large_dense_mlp)]):
+        for each in plans(gpu(sm), call):
             Runner(each)
             seen |= {step.name for step in each.instructions()}
     assert BUILT.build.launchers - seen == {"dots"}  # only for a callable activation
