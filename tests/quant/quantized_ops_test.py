@@ -322,7 +322,7 @@ def test_compiles_and_passes_opcheck(target):
     options = {"activation": layer.experts.activation, "backend": target.backend, "trans_b": True}
     opcheck(
         product,
-        (x.requires_grad_(), values, bias, sizes, None, *parts, None),
+        (x.requires_grad_(), values, bias, sizes, None, *parts, None, None),
         packing=packing,
         **options,
     )
