@@ -2,6 +2,9 @@
 
 While a mesh holds its group, gloo's threads outlive destroy_process_group. One that frees its last
 tensor during the shutdown aborts the process, as on a busy machine: pytorch/pytorch#190489.
+
+No test destroys its group either. On torch 2.6 the group's destructor holds the GIL and waits for
+those threads, so one that needs the GIL to free a tensor hangs the process.
 """
 
 import os

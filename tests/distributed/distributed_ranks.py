@@ -201,5 +201,3 @@ if RANKS == 2:
         with pytest.raises(RuntimeError, match="Timed out"):
             layer(torch.randn(5, 16, device=DEVICE))
     dist.barrier()
-
-dist.destroy_process_group()

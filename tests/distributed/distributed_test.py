@@ -38,7 +38,7 @@ def test_one_rank_over_nccl(tmp_path):
 def test_the_example_in_the_docs_runs(tmp_path):
     if torch.cuda.device_count() in range(1, 4):
         pytest.skip("needs four GPUs, or none")
-    end = "assert 0 < norm < 10\ntorch.distributed.destroy_process_group()\n"
+    end = "assert 0 < norm < 10\n"
     (tmp_path / "example.py").write_text(EXAMPLES[0] + end)
     torchrun(4, tmp_path / "example.py")
 

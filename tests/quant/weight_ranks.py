@@ -70,4 +70,3 @@ for format, options in [("int4", {"group_size": 32, "symmetric": False}), ("nvfp
     sharded = distribute_tensor(weight.clone(), mesh, [Shard(0)])
     assert isinstance(sharded.to_local(), QuantizedWeight)
     assert sharded.full_tensor().dequantize().equal(weight.dequantize())
-dist.destroy_process_group()

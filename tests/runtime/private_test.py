@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import distributed as dist
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from grouped_gemm.runtime import private
+from support import torchrun
 
 
 def leaf():
@@ -201,17 +201,20 @@ def test_the_grouped_op_takes_each_groups_end():
     assert private.grouped_mm(torch.ones(3, 4), b, ends)[:, 0].tolist() == [0, 4, 4]
 
 
-def test_a_collective_is_waited_for(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        gather, name = (
-            torch.ops._c10d_functional.all_gather_into_tensor,
-            dist.group.WORLD.group_name,
-        )
-        assert private.wait(gather(torch.arange(2), 1, name)).tolist() == [0, 1]
-    finally:
-        dist.destroy_process_group()
+COLLECTIVE = """
+import torch
+from grouped_gemm.runtime import private
+
+torch.distributed.init_process_group("gloo")
+name = torch.distributed.group.WORLD.group_name
+gathered = torch.ops._c10d_functional.all_gather_into_tensor(torch.arange(2), 1, name)
+print(private.wait(gathered).tolist())
+"""
+
+
+def test_a_collective_is_waited_for(tmp_path):
+    (tmp_path / "rank.py").write_text(COLLECTIVE)
+    assert torchrun(1, tmp_path / "rank.py").splitlines()[-1] == "[0, 1]"
 
 
 def test_the_type_of_an_op():

@@ -61,5 +61,4 @@ def draw(step, *shape, dtype=torch.float32):
 
 
 def finish():
-    dist.destroy_process_group()
     print("passed", flush=True)
