@@ -11,7 +11,7 @@ from torch import Tensor
 from grouped_gemm.autograd._product import product
 from grouped_gemm.autograd._routing import combine, gather, sort_slots
 from grouped_gemm.backends.spans import zero_unused
-from grouped_gemm.plan import BackwardOptions, LayerOptions, ProductOptions
+from grouped_gemm.plan import BackwardOptions, LayerOptions, ProductInputs, ProductOptions
 from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import Groups, Quantized, Sorted
 
@@ -67,7 +67,7 @@ class Composed:
             dtype=dtype,
             precision=self.up_precision if is_up else self.precision,
         )
-        y = product((a, values, bias, groups.sizes, groups.starts, *parts, None, None), options)[0]
+        y = product(ProductInputs(a, values, bias, groups.sizes, groups.starts, *parts), options)[0]
         return y if adapter is None else y + self.low_rank(*adapter, groups, None, dtype)
 
     def low_rank(
@@ -78,7 +78,7 @@ class Composed:
         routing: Sorted | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        tensors = self._gathered(a, routing), b, None, groups.sizes, groups.starts, *[None] * 5
+        tensors = ProductInputs(self._gathered(a, routing), b, None, groups.sizes, groups.starts)
         return product(tensors, ProductOptions(backend=self.backend, dtype=dtype))[0]
 
     def activated(

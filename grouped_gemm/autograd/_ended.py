@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grouped_gemm.autograd._op import Call, Derivative, Op
 from grouped_gemm.autograd._product import product
-from grouped_gemm.plan import ENDED, ProductOptions
+from grouped_gemm.plan import ENDED, ProductInputs, ProductOptions
 from grouped_gemm.quant.formats import Packing
 
 _DIFFERENTIABLE = 4  # the first of its inputs
@@ -39,7 +39,7 @@ def _backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         inputs = (leaves[free.index(i)] if i in free else x for i, x in enumerate(saved))
         a, whole_bias, residual, bias, b, *parts = inputs
         bare = ProductOptions(None, options.backend, options.packing, trans_b=True)
-        y = product((a, b, bias, None, None, *parts, None, None), bare)[0]
+        y = product(ProductInputs(a, b, bias, None, None, *parts), bare)[0]
         y = y if whole_bias is None else y + whole_bias
         y = options.activation(y) if options.activation else y
         return end(y, residual, options.multiplies, options.relu)

@@ -9,7 +9,7 @@ from grouped_gemm.autograd import note_autocast, product, product_into
 from grouped_gemm.backends import spans
 from grouped_gemm.functional import _activation as activations
 from grouped_gemm.functional._activation import Activation, ActivationLike
-from grouped_gemm.functional._scaled import rows_dtype, stand_in
+from grouped_gemm.functional._scaled import check_scales, rows_dtype, stand_in
 from grouped_gemm.plan import ProductOptions, forced_backend
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
@@ -137,7 +137,8 @@ def _check(
     ):
         if value is not None and options.trans_a:
             raise ValueError(f"{name} is given with trans_a; expected None")
-    a = stand_in("a", a, a_scales, options.rows_dtype, {"b": b, "bias": bias})
+    check_scales("a", a, a_scales, {"b": b, "bias": bias})
+    a = stand_in(a, options.rows_dtype)
     allowed = check.result_types(check.operands(a, {"a": a, "b": b, "bias": bias}))
     if check.is_packed(b) and not options.trans_b:
         raise ValueError("b is a QuantizedWeight, which is [E, N, K]; expected trans_b=True")

@@ -12,7 +12,7 @@ from grouped_gemm import autograd, plan
 from grouped_gemm.autograd import Buffers, GradBuffer
 from grouped_gemm.backends.fp8 import scale_rows
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
-from grouped_gemm.functional._scaled import rows_dtype, stand_in
+from grouped_gemm.functional._scaled import check_scales, rows_dtype, stand_in
 from grouped_gemm.plan import LayerOptions
 from grouped_gemm.quant import as_arguments
 from grouped_gemm.runtime import checks as check
@@ -102,7 +102,7 @@ def buffers_of(
 
 
 def _check_buffers(layer: Layer, options: LayerOptions, buffers: Buffers) -> None:
-    x, pair = stand_in("x", layer.x, layer.x_scales, options.rows_dtype, {}), buffers.weights
+    x, pair = stand_in(layer.x, options.rows_dtype), buffers.weights
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(
             f"grad_buffers is a {type(pair).__name__}; expected a pair, for up and down"
@@ -145,7 +145,8 @@ def check_parameters(
     x, up, down, up_bias, down_bias, weights, *_ = layer
     parameters = {"up": up, "down": down, "up_bias": up_bias, "down_bias": down_bias}
     trained = {**parameters, "row_weights" if layer.ids is None else "expert_weights": weights}
-    x = stand_in("x", x, layer.x_scales, options.rows_dtype, trained)
+    check_scales("x", x, layer.x_scales, trained)
+    x = stand_in(x, options.rows_dtype)
     check.operands(x, {"x": x, **parameters})
     plan.forced_backend(options.backend)
     check.precision(options.precision, {"up": up, "down": down})

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from grouped_gemm import autograd
 from grouped_gemm.backends import torch_router
-from grouped_gemm.plan import ProductOptions
+from grouped_gemm.plan import ProductInputs, ProductOptions
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime import private
 from grouped_gemm.steps import Routed, Rule
@@ -53,7 +53,7 @@ def route(
     if x.dtype != weight.dtype:
         x, weight = x.to(dtype), weight.to(dtype)
     options = ProductOptions(trans_b=True, dtype=dtype, steady=True)
-    logits = autograd.product((x, weight, *[None] * 8), options)[0]
+    logits = autograd.product(ProductInputs(x, weight, bias=None, sizes=None), options)[0]
     tensors = logits, selection_bias, padding, expert_ids
     return logits, Routed(*autograd.route(tensors, rule, rows=sequences))
 

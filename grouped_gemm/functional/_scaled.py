@@ -19,19 +19,19 @@ def rows_dtype(*others: object) -> torch.dtype:
     return torch.bfloat16
 
 
-def stand_in(
-    name: str,
-    rows: Tensor,
-    scales: Tensor | None,
-    dtype: torch.dtype | None,
-    others: Mapping[str, object],
-) -> Tensor:
-    """Checks the rows and their scales. The other checks get the result in the rows' place."""
+def stand_in(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """What the other checks get in the place of rows that are multiplied in that type."""
+    return rows if dtype is None else rows.new_empty((), dtype=dtype).expand(rows.shape)
+
+
+def check_scales(
+    name: str, rows: Tensor, scales: Tensor | None, others: Mapping[str, object]
+) -> None:
     scales_name = f"{name}_scales"
     if scales is None:
         if getattr(rows, "dtype", None) is torch.float8_e4m3fn:
             raise TypeError(f"{name} is {rows.dtype}, but {scales_name} is None; expected scales")
-        return rows
+        return
     check.tensor(name, rows, [torch.float8_e4m3fn])
     check.tensor(scales_name, scales, _SCALES)
     check.device(scales_name, scales, rows.device)
@@ -42,4 +42,3 @@ def stand_in(
             f"a scale for each row, or {[*leading, spans]} for one for each {SCALE_SPAN} values"
         )
     check.detached({name: rows, scales_name: scales, **others}, f"{scales_name}=")
-    return rows.new_empty((), dtype=dtype).expand(rows.shape)
