@@ -12,7 +12,10 @@ from typing import NamedTuple
 from build_support import architectures, toolchain
 
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
-_ROUTING = ["routing/sort.cu", "routing/move.cu", "routing/activate.cu", "routing/router.cu"]
+_ROUTING = [
+    f"routing/{name}.cu"
+    for name in ("sort", "move", "activate", "router", "spans", "fp8_rows", "exchange")
+]
 
 
 class Recipe(NamedTuple):

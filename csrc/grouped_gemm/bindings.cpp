@@ -100,6 +100,13 @@ PYBIND11_MODULE(_grouped_gemm_kernels, module) {
 #else
   module.attr("platform") = "cuda";
   module.attr("toolkit") = py::make_tuple(CUDART_VERSION / 1000, CUDART_VERSION / 10 % 100);
+  // Of two devices. NVLink gives them that, and PCIe does not.
+  module.def("shares_atomics", [](int device, int other) {
+    int shares = 0;
+    check(cudaDeviceGetP2PAttribute(&shares, cudaDevP2PAttrNativeAtomicSupported, device, other),
+          "the query of two devices' link");
+    return shares != 0;
+  });
   module.def("driver", [] {
     int version = 0;  // stays so without a driver
     cudaDriverGetVersion(&version);

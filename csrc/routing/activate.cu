@@ -87,11 +87,11 @@ __device__ float weight_of(const Stack& row_weights, int64_t row) {
 template <class IO>
 __global__ void __launch_bounds__(kThreads)
     activate_rows(const Activation activation, const Stack pre, const Stack row_weights,
-                  const Stack out) {
+                  const Stack out, const UsedRows used) {
   const int width = out.columns, runs = divide_up(width, kRun);
-  for (int64_t i = first_item(); i < out.rows * runs; i += item_stride()) {
-    const int64_t row = i / runs;
-    const int feature = (i - row * runs) * kRun;
+  for (int64_t i = first_item(); i < used.count(out.rows) * runs; i += item_stride()) {
+    const int64_t index = i / runs, row = used[index];
+    const int feature = (i - index * runs) * kRun;
     Run x, up, y, unused[2];
     Inputs<IO>{activation.gate, row, feature, width}.load(pre, x, up);
     const float weight = weight_of(row_weights, row);
@@ -107,9 +107,9 @@ template <class IO>
 __global__ void __launch_bounds__(kThreads)
     differentiate_rows(const Activation activation, const Derivative on) {
   const int width = on.grad.columns, runs = divide_up(width, kPartFeatures) * kTeam;
-  for (int64_t i = first_item(); i < on.grad.rows * runs; i += item_stride()) {
-    const int64_t row = i / runs;
-    const int feature = (i - row * runs) * kRun;
+  for (int64_t i = first_item(); i < on.used.count(on.grad.rows) * runs; i += item_stride()) {
+    const int64_t index = i / runs, row = on.used[index];
+    const int feature = (i - index * runs) * kRun;
     float sum = 0;
     if (feature < width) {
       const Inputs<IO> inputs{activation.gate, row, feature, width};
@@ -136,8 +136,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__global__ void add_parts(const Stack parts, const Stack addend, const int* rows, float* out) {
-  for (int64_t i = first_item(); i < parts.columns; i += item_stride()) {
+__global__ void add_parts(const Stack parts, const Stack addend, const int* rows, float* out,
+                          int64_t count) {
+  for (int64_t i = first_item(); i < count; i += item_stride()) {
     const int64_t row = rows ? rows[i] : i;
     float sum = 0;
     if (row >= 0) {
@@ -165,24 +166,26 @@ void with_access(std::initializer_list<Stack> matrices, int64_t width, F f) {
 }  // namespace
 
 void activate(const Queue& queue, const Activation& activation, const Stack& pre,
-              const Stack& row_weights, const Stack& out) {
+              const Stack& row_weights, const Stack& out, UsedRows used) {
+  const int64_t items = items_within(used, out.rows * divide_up(out.columns, kRun), queue);
   with_access({pre, out}, out.columns, [&](auto io) {
-    launch(activate_rows<decltype(io)>, out.rows * divide_up(out.columns, kRun), queue, activation,
-           pre, row_weights, out);
+    launch(activate_rows<decltype(io)>, items, queue, activation, pre, row_weights, out, used);
   });
 }
 
 void differentiate(const Queue& queue, const Activation& activation, const Derivative& on) {
   const int64_t items = on.grad.rows * divide_up(on.grad.columns, kPartFeatures) * kTeam;
   with_access({on.grad, on.pre, on.grad_pre, on.scaled}, on.grad.columns, [&](auto io) {
-    launch(differentiate_rows<decltype(io)>, items, queue, activation, on);
+    launch(differentiate_rows<decltype(io)>, items_within(on.used, items, queue), queue, activation,
+           on);
   });
 }
 
 void sum_parts(const Queue& queue, const Stack& parts, const Stack& addend, const Stack& rows,
                const Stack& out) {
-  launch(add_parts, parts.columns, queue, parts, addend, static_cast<const int*>(rows.data),
-         static_cast<float*>(out.data));
+  const int64_t count = out.rows * out.columns;
+  launch(add_parts, count, queue, parts, addend, static_cast<const int*>(rows.data),
+         static_cast<float*>(out.data), count);
 }
 
 }  // namespace grouped_gemm::routing

@@ -21,7 +21,8 @@ struct Operands {
   const int* rows;
   Sum* weights;
   int top_k;
-  bool by_row;
+  bool by_row, spares_unused;
+  Sum scale;
 
   GG_HOST_DEVICE int vectors() const { return tokens.columns / Count; }
   __device__ Sum weight(int64_t slot) const { return weights ? weights[slot] : 1; }
@@ -41,6 +42,7 @@ struct Operands {
 
 template <class On>
 __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
+  follow_earlier_kernels();
   for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
     const int64_t token = i / on.vectors();
     const int vector = i - token * on.vectors();
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
 #pragma unroll 4
     for (int64_t slot = token * on.top_k; slot < (token + 1) * on.top_k; ++slot) {
       const int row = on.rows[slot];
-      if (row == -1) continue;
+      if (row == -1 || (row < 0 && on.spares_unused)) continue;
       const int target = row < 0 ? -2 - row : row;
       on.require(target);
       auto result = source;
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, kInFlight > 4 ? 3 : 4) combine_rows(
     }
     typename On::Vector result;
 #pragma unroll
-    for (int e = 0; e < On::kCount; ++e) result.set(e, sums[e]);
+    for (int e = 0; e < On::kCount; ++e) result.set(e, on.scale * sums[e]);
     on.in_token(token, vector) = result;
   }
 }
@@ -146,7 +148,9 @@ void with_operands(const Move& move, F f) {
           static_cast<const int*>(move.rows.data),
           static_cast<decltype(on.weights)>(move.weights.data),
           static_cast<int>(move.rows.columns),
-          move.by_row};
+          move.by_row,
+          move.spares_unused,
+          static_cast<decltype(on.scale)>(move.scale)};
     f(on);
   };
   auto with_element = [&](auto element) {
@@ -173,7 +177,7 @@ void with_operands(const Move& move, F f) {
 
 void gather(const Queue& queue, const Move& move) {
   with_operands(move, [&](auto on) {
-    launch(gather_rows<decltype(on)>, on.tokens.rows * on.vectors(), queue, on);
+    launch_early(gather_rows<decltype(on)>, on.tokens.rows * on.vectors(), queue, on);
   });
 }
 

@@ -92,7 +92,12 @@ void launch(void (*kernel)(Parameters...), int64_t items, const Queue& queue,
   check(GPU_CALL(GetLastError)(), "a routing kernel's launch");
 }
 
-// Likewise for a kernel that calls follow_earlier_kernels.
+// For a kernel whose items follow the used rows. A block that finds none would still cost time.
+inline int64_t items_within(UsedRows used, int64_t items, const Queue& queue) {
+  return used.list ? std::min<int64_t>(items, 16 * kThreads * queue.sms) : items;
+}
+
+// As `launch`, for a kernel that calls follow_earlier_kernels.
 template <class... Parameters>
 void launch_early(void (*kernel)(Parameters...), int64_t items, const Queue& queue,
                   std::common_type_t<Parameters>... arguments) {

@@ -9,14 +9,15 @@ from grouped_gemm.autograd._layer_backward import Buffers, GradBuffer
 from grouped_gemm.autograd._library import define, is_watched
 from grouped_gemm.autograd._product import product, product_into
 from grouped_gemm.autograd._router import route
-from grouped_gemm.autograd._routing import combine, dots, gather, sort_slots
-from grouped_gemm.autograd._sms import reserve_sms
+from grouped_gemm.autograd._routing import cast_rows, combine, dots, gather, sort_slots
+from grouped_gemm.autograd._sms import reserve_sms, reserved
 
 __all__ = [
     "Buffers",
     "Composed",
     "GradBuffer",
     "around_composed",
+    "cast_rows",
     "combine",
     "define",
     "dots",
@@ -31,6 +32,7 @@ __all__ = [
     "product",
     "product_into",
     "reserve_sms",
+    "reserved",
     "route",
     "sort_slots",
 ]

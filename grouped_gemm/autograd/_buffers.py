@@ -18,11 +18,13 @@ from grouped_gemm.runtime import checks as check
 from grouped_gemm.steps import Layer
 
 
-def layer_with_buffers(tensors: Sequence[Any], options: LayerOptions, buffers: Buffers) -> Tensor:
+def layer_with_buffers(
+    tensors: Sequence[Any], options: LayerOptions, buffers: Buffers, rows: int | None
+) -> Tensor:
     """Its arguments are checked already."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        return _WithBuffers.apply(*tensors, options, buffers)
-    y = _forward_into((*tensors, buffers.out), options)[0]
+        return _WithBuffers.apply(*tensors, options, buffers, rows)
+    y = _forward_into((*tensors, buffers.out), options, rows=rows)[0]
     return y if buffers.out is None else buffers.out
 
 
@@ -53,8 +55,8 @@ def around_composed(
 class _WithBuffers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.options, buffers = arguments
-        y, pre, _, *kept = _forward_into.keeping((*tensors, buffers.out), ctx.options)
+        *tensors, ctx.options, buffers, rows = arguments
+        y, pre, _, *kept = _forward_into.keeping((*tensors, buffers.out), ctx.options, rows)
         ctx.eager, ctx.buffers, ctx.reserved_sms = True, buffers, reserved.sms
         _layer.save(ctx, Call(tensors, ctx.options, True, None, 0), (y, pre, None, *kept))
         # A new tensor in that memory, so that a buffer never holds an earlier step's graph.

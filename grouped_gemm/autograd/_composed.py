@@ -22,20 +22,28 @@ class Composed:
     weighs_early = False  # which would take passes of its own
 
     def __init__(
-        self, options: LayerOptions | BackwardOptions, sorted: Sequence[Tensor] | None = None
+        self,
+        options: LayerOptions | BackwardOptions,
+        sorted: Sequence[Tensor] | None = None,
+        rows: int | None = None,
     ) -> None:
-        """`sorted` is the result of the sort, if that is known."""
+        """`sorted` is the result of the sort, if that is known. `rows` is as for the sort."""
         self.backend, self.precision, self.sorted = options.backend, options.precision, sorted
-        self.up_precision = None if options.rows_dtype else options.precision  # see WeightUse
+        self.rows = rows
+        # Rows that came in FP8 are wide by now, and a second cast would round them again.
+        self.up_precision = None if options.rows_dtype else options.precision
 
     def groups(self, sizes: Tensor | None, starts: Tensor | None) -> Groups[Tensor]:
         """Unused rows are always zeroed, since an activation's parameters may sum over them."""
         return Groups(sizes, starts)
 
+    def routed(self, sizes: Tensor) -> Groups[Tensor]:
+        return Groups(sizes)
+
     def sort(
         self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
     ) -> tuple[Sorted, Tensor, Tensor]:
-        slots, rows, sizes = self.sorted or sort_slots(ids, experts, self.backend)
+        slots, rows, sizes = self.sorted or sort_slots(ids, experts, self.backend, self.rows)
         by_slot = weights.to(weight_dtype(dtype)).reshape(-1, 1), rows.reshape(-1, 1)
         by_row = gather(*by_slot, None, slots.shape[0], True, self.backend)
         return Sorted(slots, rows), sizes, by_row.squeeze(1)

@@ -65,6 +65,8 @@ def fake_backward_into(call: Call) -> list[Any]:
 
 def _rows(call: Call) -> Sequence[int]:
     """The leading dimensions of what lies between the two products."""
+    if call.rows is not None:
+        return (call.rows,)
     is_forward = isinstance(call.options, LayerOptions)
     layer = plan.layer_of(call.tensors, call.options)
     slots = layer.ids if is_forward else plan.kept_of(call.tensors).slots

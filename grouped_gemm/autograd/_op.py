@@ -100,9 +100,11 @@ class Op:
         results = self.op(*tensors, *self.encode(options), False, rows, reserved.sms)
         return [results] if self.results == 1 else results
 
-    def keeping(self, tensors: Sequence[Any], options: tuple[object, ...]) -> Sequence[Any]:
+    def keeping(
+        self, tensors: Sequence[Any], options: tuple[object, ...], rows: int | None
+    ) -> Sequence[Any]:
         """For a Function other than its own, which needs what the backward pass keeps."""
-        return self.op(*tensors, *self.encode(options), True, None, reserved.sms)
+        return self.op(*tensors, *self.encode(options), True, rows, reserved.sms)
 
     def encode(self, options: tuple[Any, ...]) -> tuple[object, ...]:
         a, *rest = options

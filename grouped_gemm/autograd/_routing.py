@@ -8,13 +8,31 @@ from torch import Tensor
 
 from grouped_gemm.autograd._engine import wanted
 from grouped_gemm.autograd._op import Call, Derivative, Op
-from grouped_gemm.plan import MOVE, SORT, MoveInputs, MoveOptions, SortOptions
+from grouped_gemm.plan import (
+    CAST_ROWS,
+    MOVE,
+    SORT,
+    CastOptions,
+    MoveInputs,
+    MoveOptions,
+    SortOptions,
+)
 from grouped_gemm.runtime.checks import weight_dtype
 
 
-def sort_slots(ids: Tensor, experts: int, backend: str | None) -> Sequence[Tensor]:
-    """Each sorted row's slot, each slot's sorted row in the shape of `ids`, and the sizes."""
-    return _sort((ids,), SortOptions(experts, backend))
+def sort_slots(
+    ids: Tensor, experts: int, backend: str | None, count: int | None = None
+) -> Sequence[Tensor]:
+    """Each sorted row's slot, each slot's sorted row in the shape of `ids`, and the sizes.
+
+    `count` is the number of rows, if no more slots than that are kept.
+    """
+    return _sort((ids,), SortOptions(experts, backend), rows=count)
+
+
+def cast_rows(x: Tensor, backend: str | None) -> Sequence[Tensor]:
+    """[T, H] in e4m3, and the scales [T, 1], as precision="fp8" casts them. 16 divides H."""
+    return _cast_rows((x,), CastOptions(backend))
 
 
 def gather(
@@ -38,8 +56,14 @@ def dots(tokens: Tensor, ordered: Tensor, rows: Tensor, backend: str | None) -> 
 
 def _fake_sort(call: Call) -> list[Tensor]:
     (ids,) = call.tensors
-    shapes = (ids.numel(),), ids.shape, (call.options.experts,)
+    shapes = (ids.numel() if call.rows is None else call.rows,), ids.shape, (call.options.experts,)
     return [ids.new_empty(shape, dtype=torch.int32) for shape in shapes]
+
+
+def _fake_cast(call: Call) -> list[Tensor]:
+    (x,) = call.tensors
+    scales = x.new_empty(x.shape[0], 1, dtype=torch.float32)
+    return [x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales]
 
 
 def _fake_move(call: Call) -> list[Tensor]:
@@ -75,5 +99,6 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
+_cast_rows = Op("cast_rows", CAST_ROWS, 2, _fake_cast)
 _sort = Op("sort", SORT, 3, _fake_sort)
 _move = Op("move", MOVE, 1, _fake_move, Derivative(_save, _backward))

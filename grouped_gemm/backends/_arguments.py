@@ -9,6 +9,8 @@ from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, part
 def of_product(product: Product) -> dict[str, Any]:
     names = "a", "out", "bias", "trans_a", "accumulate"
     arguments = {name: getattr(product, name) for name in names} | {"sizes": product.groups.sizes}
+    spares = not (product.groups.zero_unused or product.trans_a)
+    arguments |= {"spans": product.groups.spans, "spares_unused": spares}
     arguments |= of_weight(product.b) if isinstance(product.b, Quantized) else {"b": product.b}
     if product.gather is not None:
         arguments |= {"slots": product.gather.slots, "top_k": product.gather.rows.shape[1]}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from grouped_gemm.runtime import Machine
-from grouped_gemm.steps import Builder, Fusion, Product, Rows, Weights
+from grouped_gemm.steps import Builder, Fusion, Product, Quantized, Rows, Weights
 
 Reason = str | None  # against something, or None if there is none
 
@@ -58,6 +58,17 @@ class Kernel:
     def is_for(self, product: Product) -> bool:
         has_layout = product.groups.layout in self.rows or Rows.PACKED in self.rows
         return product.weights is self.weights and has_layout
+
+    def takes_starts(self, product: Product) -> bool:
+        """A weight whose columns are out of order has a pass for packed rows, unless in torch."""
+        reorders = isinstance(product.b, Quantized) and product.b.packing.has_order
+        return Rows.STARTS in self.rows and (self.sums_either_way or not reorders)
+
+    def writes_only_used(self, product: Product) -> bool:
+        """Where a copy stands between the kernel and `out`, it writes all rows."""
+        out = product.out
+        is_whole = out.is_contiguous and out.is_aligned(True) and not out.padding
+        return (is_whole and not product.a.padding) or self.reads_sizes_on_host
 
     def unfitness(self, machine: Machine, dtype: torch.dtype) -> Reason:
         if reason := self.unavailability(machine):

@@ -7,9 +7,10 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.quant.formats import FORMATS, Levels, Packing, allocate, cast_lines
 from grouped_gemm.runtime import layout
 from grouped_gemm.runtime.checks import weight_dtype
-from grouped_gemm.steps import Builder, Product, Quantized, Value
+from grouped_gemm.steps import ROWS, Builder, Count, Product, Quantized, Scaled, Sorted, Value
 
 SCALE_SPAN = 128  # of the values that share a scale, in rows that arrive with several
+E4M3 = torch.float8_e4m3fn
 _FORMAT = FORMATS["fp8"]
 
 
@@ -34,26 +35,41 @@ def cast_weight(builder: Builder, weight: Value, by_kernel: bool) -> Quantized:
 
 def cast_rows(builder: Builder, product: Product, gathers: bool = False) -> Product:
     """With `a` in FP8, and in the kernel's own order."""
-    rows, depth = product.out.shape[0], product.depth
-    padded = depth + layout.padding(depth, torch.float8_e4m3fn)
-    values = builder.empty((rows if gathers else product.a.shape[0], padded), torch.float8_e4m3fn)
-    scales = builder.empty((rows,), torch.float32)
-    builder.launch(
-        "fp8.cast_rows",
-        a=alignment.aligned(builder, product.a),
-        rows=product.gather and product.gather.rows,
-        values=values,
-        scales=scales,
-        gathers=gathers,
-    )
-    return product._replace(a=values, gather=None if gathers else product.gather, row_scales=scales)
+    routing, used, rows = product.gather, product.groups.used, product.out.shape[0]
+    tokens = product.a.shape[0]
+    if product.arrived is None:
+        values = _runs(builder, rows if gathers else tokens, product.depth)
+        scales = builder.empty((rows, 1), torch.float32)
+        named = {"rows": routing and routing.rows, "values": values, "scales": scales}
+        a = alignment.aligned(builder, product.a)
+        builder.launch("fp8.cast_rows", a=a, used=used, gathers=gathers, **named)
+    else:
+        values, (a, scales) = _runs(builder, tokens, product.depth), product.arrived
+        builder.launch("fp8.order_rows", a=alignment.aligned(builder, a), used=used, out=values)
+        if routing is not None:
+            scales = _sorted(builder, scales, routing)
+            values = _sorted(builder, values, routing) if gathers else values
+    return product._replace(a=values, gather=None if gathers else routing, row_scales=scales)
+
+
+def cast_to_send(builder: Builder, x: Value, by_kernel: bool) -> Scaled:
+    """As a product would cast them, but in their own order. Runs divide their width."""
+    out = Scaled(_runs(builder, *x.shape), builder.empty((x.shape[0], 1), torch.float32))
+    if not by_kernel:
+        builder.run(_cast_rows, x, *out)
+    elif not builder.is_empty(x):
+        a = alignment.aligned(builder, x)
+        builder.launch("fp8.cast_rows", a=a, values=out.rows, scales=out.scales, keeps_order=True)
+    return out
 
 
 def widened(builder: Builder, product: Product) -> Product:
-    """The product in fp32, of the numbers that its rows stand for once they are cast."""
+    """The product in fp32, of the numbers that its rows stand for once they are FP8."""
     a, out = (builder.empty(x.shape, torch.float32) for x in (product.a, product.out))
     return product._replace(
-        a=builder.produce(a, _round_rows, product.a),
+        a=builder.produce(a, _round_rows, product.a)
+        if product.arrived is None
+        else builder.produce(a, scale_rows, *product.arrived, a.dtype),
         bias=product.bias and builder.contiguous(product.bias, torch.float32),
         out=out,
         accumulate=False,
@@ -71,6 +87,21 @@ def scale_rows(rows: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     spans.mul_(scales[..., :whole, None])
     out[..., whole * SCALE_SPAN :].mul_(scales[..., -1:])
     return out
+
+
+def _runs(builder: Builder, rows: int | Count, depth: int) -> Value:
+    return builder.empty((rows, depth + layout.padding(depth, E4M3)), E4M3)
+
+
+def _sorted(builder: Builder, tokens: Value, routing: Sorted) -> Value:
+    out = builder.empty((ROWS, tokens.shape[1]), tokens.dtype)
+    builder.launch("gather", tokens=tokens, sorted=out, rows=routing.rows, spares_unused=True)
+    return out
+
+
+def _cast_rows(x: Tensor, *results: Tensor) -> None:
+    for result, part in zip(results, cast_lines(x), strict=True):
+        result.copy_(part)
 
 
 def _round_rows(x: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ def _limits(request: Request, product: Product) -> str | None:
             return "a plain product has no gathering load"
         if (product.a.padding and not product.fp8) or product.depth == 0:
             return "a gathering load moves whole vectors of 8"
+        if product.arrived and product.arrived.scales.shape[1] > 1:
+            return "a gathering load takes one scale for each row"
     if isinstance(product.b, Quantized) and (reason := quantized.limits(request, product)):
         return reason
     if step is None and product.ending is None:
@@ -125,11 +127,12 @@ PLAIN = Kernel(
     unavailability=_unavailability,
     dtypes={torch.bfloat16: 90, torch.float16: 90},
     lower=_lower,
+    rows=Rows.PACKED | Rows.STARTS,
     fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.DIFFERENTIATE,
     limits=_limits,
     against_gathering=_against_gathering,
 )
-_QUANTIZED = replace(PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | Rows.PACKED)
+_QUANTIZED = replace(PLAIN, weights=Weights.QUANTIZED, rows=Rows.DENSE | PLAIN.rows)
 KERNELS = (
     PLAIN,
     replace(

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import hopper, torch_steps
+from grouped_gemm.backends import fp8, hopper, torch_steps
 from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.checks import FP8, weight_dtype
-from grouped_gemm.steps import ROWS, TOKENS, Activate, Differentiate, Sorted, Value
+from grouped_gemm.steps import ROWS, TOKENS, Activate, Differentiate, Scaled, Sorted, Value
 
 
 def _against_kernels(request: Request) -> str | None:
@@ -58,7 +59,12 @@ class Passes:
         return Sorted(slots, rows), sizes, row_weights
 
     def gather(
-        self, tokens: Value, rows: Value, weights: Value | None = None, owned: bool = True
+        self,
+        tokens: Value,
+        rows: Value,
+        weights: Value | None = None,
+        owned: bool = True,
+        spares_unused: bool = False,
     ) -> Value:
         """`owned` promises that each sorted row belongs to a slot."""
         out = self.builder.empty([ROWS, tokens.shape[1]], tokens.dtype)
@@ -66,7 +72,7 @@ class Passes:
             return self.builder.produce(out, torch_steps.gather, tokens, rows, weights, ROWS)
         if not owned:
             self.builder.run(Tensor.zero_, out)
-        self._move("gather", tokens, out, rows, weights)
+        self._move("gather", tokens, out, rows, weights, spares_unused=spares_unused)
         return out
 
     def combine(
@@ -75,7 +81,7 @@ class Passes:
         out = self.builder.empty([TOKENS, ordered.shape[1]], ordered.dtype)
         if not self.by_kernel(ordered.dtype):
             return self.builder.produce(out, torch_steps.combine, ordered, rows, weights, by_row)
-        self._move("combine", out, ordered, rows, weights, by_row)
+        self._move("combine", out, ordered, rows, weights, by_row=by_row)
         return out
 
     def dots(self, tokens: Value, ordered: Value, rows: Value) -> Value:
@@ -85,18 +91,30 @@ class Passes:
         self._move("dots", tokens, ordered, rows, out)
         return out
 
-    def activate(self, step: Activate, pre: Value, out: Value) -> None:
+    def widen(self, arrived: Scaled, out: Value, used: Value | None) -> None:
+        """Gives `out` the numbers that the rows stand for."""
+        if self.by_kernel(out.dtype, activates=True):
+            a = alignment.aligned(self.builder, arrived.rows)
+            self.builder.launch("fp8.widen_rows", a=a, scales=arrived.scales, used=used, out=out)
+        else:
+            self.builder.produce(out, fp8.scale_rows, *arrived, out.dtype)
+
+    def activate(self, step: Activate, pre: Value, out: Value, used: Value | None = None) -> None:
         if self.by_kernel(pre.dtype, activates=True):
             self.builder.launch(
-                "activate", **arguments.of_epilogue(step._replace(pre=pre)), out=out
+                "activate", **arguments.of_epilogue(step._replace(pre=pre)), used=used, out=out
             )
         else:
             self.builder.produce(out, torch_steps.activate, step.activation, pre, step.row_weights)
 
-    def differentiate(self, step: Differentiate, grad: Value, out: Value) -> None:
+    def differentiate(
+        self, step: Differentiate, grad: Value, out: Value, used: Value | None
+    ) -> None:
         """It leaves the bias's gradient to another step."""
         if self.by_kernel(grad.dtype, activates=True):
-            self.builder.launch("differentiate", **arguments.of_epilogue(step), grad=grad, out=out)
+            self.builder.launch(
+                "differentiate", **arguments.of_epilogue(step), grad=grad, used=used, out=out
+            )
         else:
             self.builder.run(torch_steps.differentiate, grad, out, *step[:-1])
 
@@ -115,7 +133,7 @@ class Passes:
         ordered: Value,
         rows: Value,
         weights: Value | None,
-        by_row: bool = False,
+        **flags: bool,
     ) -> None:
         contiguous = self.builder.contiguous
         self.builder.launch(
@@ -124,5 +142,5 @@ class Passes:
             sorted=ordered if ordered.strides else contiguous(ordered),
             rows=contiguous(rows),
             weights=weights and contiguous(weights),
-            by_row=by_row,
+            **flags,
         )

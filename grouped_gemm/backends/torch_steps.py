@@ -32,10 +32,12 @@ def sort(
     )
     keys, order = torch.where(flat < 0, experts, flat).int().sort(stable=True)
     count = torch.arange(len(flat), dtype=torch.int32, device=ids.device)
-    rows.view(-1).scatter_(0, order, torch.where(keys < experts, count, -2 - count))
+    dropped = torch.where(count < len(slots), -2 - count, -1)
+    rows.view(-1).scatter_(0, order, torch.where(keys < experts, count, dropped))
     bounds = torch.arange(experts + 1, dtype=torch.int32, device=ids.device)
-    slots.copy_(order)
     sizes.copy_(torch.searchsorted(keys, bounds).diff())
+    keys, order = keys[: len(slots)], order[: len(slots)]
+    slots.copy_(order)
     if weights is not None and row_weights is not None:
         row_weights.copy_(torch.where(keys < experts, weights.flatten()[order], 0))
 

@@ -49,7 +49,9 @@ def _run(args: argparse.Namespace) -> None:
     title = f"{suite.name} suite, {name}, {kind}, torch {torch.__version__}"
     console.print(title)
 
-    settings = Settings(device, dtype, method, not args.quick, tuple(args.backend), args.format)
+    settings = Settings(
+        device, dtype, method, not args.quick, tuple(args.backend), args.format, args.precision
+    )
     results = _measure(suite, workloads, settings, console)
     if args.kernels and gpu:
         for result, workload in zip(results, workloads, strict=True):
@@ -90,12 +92,13 @@ def _measure(
     with Progress(*columns, label, console=console, transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(workloads) * suite.cases)
         for w in workloads:
+            first = len(results)
             for result in suite.run(w, settings):
                 results.append(result)
                 progress.update(
                     task, advance=1, description=f"{w.name} {result.case}", refresh=True
                 )
-            mean, *_ = report.ratios(results[-suite.cases :]).values()
+            mean, *_ = report.ratios(results[first:]).values()
             shape = f"H={w.hidden} I={w.intermediate} E={w.experts} rows={w.rows}"
             console.print(f"{w.name} ({shape}): {mean:.3f} of {suite.baseline}")
     return results

@@ -18,6 +18,7 @@ from grouped_gemm.bench import (
     layer_suite,
     model_suite,
     quantized_suites,
+    serving_suite,
     sharded_suite,
     trainer_suite,
 )
@@ -40,6 +41,7 @@ SUITES = {
         layer_suite.SUITE,
         trainer_suite.SUITE,
         sharded_suite.SUITE,
+        serving_suite.SUITE,
         model_suite.SUITE,
         model_suite.GENERATE,
         model_suite.LORA,
@@ -88,8 +90,9 @@ def parser() -> argparse.ArgumentParser:
     case.add_argument("--skew", type=float, help=f"routing imbalance; default: {DEFAULT_SKEW}")
     case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
     case.add_argument(
-        "--format", choices=GROUP_SIZES, help="quantises the decode or lora suite's experts"
+        "--format", choices=GROUP_SIZES, help="quantises the serve or lora suite's experts"
     )
+    case.add_argument("--precision", choices=["fp8"], help="of the serve suite's products")
     how = result.add_argument_group("how")
     how.add_argument("--quick", action="store_true", help="only ours against the baseline, briefly")
     how.add_argument(
@@ -137,9 +140,11 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes, _known_experts(args, path)) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if args.format and args.suite not in ("decode", "lora"):
-        raise UsageError("--format needs --suite decode or lora")
-    if sizes and args.suite.endswith(("decode", "model", "generate", "lora")):
+    if args.format and args.suite not in ("serve", "decode", "lora"):
+        raise UsageError("--format needs --suite serve or lora")
+    if args.precision and args.suite != "serve":
+        raise UsageError("--precision needs --suite serve")
+    if sizes and args.suite.endswith(("serve", "decode", "model", "generate", "lora")):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

@@ -89,7 +89,8 @@ def detail_tables(results: list[Result]) -> Iterator[Table]:
             shown = _table(title)
             _add_columns(shown, first)
             for result in results:
-                figures = result.details[title]
+                if (figures := result.details.get(title)) is None:
+                    continue
                 cells = [f"{figures[name]:.0f}" if name in figures else "n/a" for name in first]
                 several = len(by_workload(results)) < len(results)
                 shown.add_row(Text(result.workload + f", {result.case}" * several), *cells)

@@ -18,8 +18,10 @@ from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, OURS, Result, Settings, Suite, peak_mib, verify
 from grouped_gemm.bench.timing import race, race_graphs
 from grouped_gemm.bench.workloads import WORKLOADS, Workload
+from grouped_gemm.steps import Layer
 
 DECODED = 16  # tokens
+RANKS = 8  # that take turns on one GPU
 ROOM = 8  # rows of a buffer, for each that is used
 
 
@@ -56,6 +58,30 @@ def _step(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
         details["MiB at the peak"] = {name: peak_mib(step) for name, step in steps.items()}
     seconds = (race_graphs if is_fixed else race)(steps, settings.method, settings.device)
     return Result(workload.name, case, 3 * _flops(workload), seconds, details=details)
+
+
+def _in_turn(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
+    """Every kernel of each of RANKS ranks, against moe on all their tokens."""
+    from grouped_gemm.distributed import InTurn
+
+    whole = replace(workload, tokens=RANKS * workload.tokens, recorded=None)
+    inputs = layer.make_inputs(whole, settings)
+    plain = Step(moe, inputs, settings.randn(*inputs.x.shape))
+    ranks = InTurn(RANKS, workload.tokens if is_fixed else None)
+
+    def run(rank: int, x: Tensor, ids: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
+        own = Layer(*(x, *stacks, None, None, weights, *[None] * 4, ids))
+        return ranks.shardings[rank].moe(own, "swiglu", None)
+
+    shares = zip(*(x.detach().chunk(RANKS) for x in (*inputs, plain.grad)), strict=True)
+    steps = [Step(functools.partial(run, i), x[:-1], x[-1]) for i, x in enumerate(shares)]
+    ours = functools.partial(ranks.run, lambda rank: steps[rank]())
+    *by_token, up, down = map(torch.cat, zip(*ours(), strict=True))
+    verify(OURS, [*by_token, up.mul_(RANKS), down.mul_(RANKS)], plain())
+    del by_token, up, down
+    seconds = race_graphs({OURS: ours, BASELINE: plain}, settings.method, settings.device)
+    case = f"{RANKS} ranks in turn" + ", max_tokens" * is_fixed
+    return Result(workload.name, case, 3 * _flops(whole), seconds)
 
 
 @torch.no_grad()
@@ -98,8 +124,10 @@ def _run(workload: Workload, settings: Settings) -> Iterator[Result]:
     _mesh(settings.device.type)  # which chooses this rank's GPU
     yield from (_step(workload, settings, is_fixed) for is_fixed in (False, True))
     yield _decode(workload, settings)
+    if settings.device.type == "cuda" and workload.experts % RANKS == 0:
+        yield from (_in_turn(workload, settings, is_fixed) for is_fixed in (False, True))
     yield from (_roomy(workload, settings, by_capacity) for by_capacity in (False, True))
 
 
 _WORKLOADS = WORKLOADS["qwen3-30b-a3b"], WORKLOADS["deepseek-v3-ep8"]
-SUITE = Suite("sharded", "one GPU's packed layer", "TFLOP/s", 5, _run, _WORKLOADS)
+SUITE = Suite("sharded", "one GPU's packed layer", "TFLOP/s", 7, _run, _WORKLOADS)

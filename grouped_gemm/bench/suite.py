@@ -22,6 +22,7 @@ class Settings:
     peers: bool
     backends: tuple[str, ...] = (AUTO,)
     format: str | None = None  # of the experts' weights
+    precision: str | None = None
 
     def ours(self) -> dict[str, str | None]:
         """Our contenders' names, each with its `backend` argument."""

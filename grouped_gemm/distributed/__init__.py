@@ -1,6 +1,7 @@
 """Expert parallelism on torch.distributed."""
 
 from grouped_gemm.distributed._clip import clip_grad_norm_
+from grouped_gemm.distributed._in_turn import InTurn
 from grouped_gemm.distributed._shard import (
     check_sharding,
     count_share,
@@ -10,6 +11,7 @@ from grouped_gemm.distributed._shard import (
 )
 
 __all__ = [
+    "InTurn",
     "check_sharding",
     "clip_grad_norm_",
     "count_share",

@@ -1,21 +1,24 @@
 """moe over experts that are sharded: the tokens go to their ranks, and the results come back."""
 
 import itertools
+import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn import functional as F
 
-from grouped_gemm.autograd import combine, gather, sort_slots
-from grouped_gemm.distributed._exchange import OUT_OF_STEP, Return, Route, Send, agree, carry
-from grouped_gemm.functional import ActivationLike, adapted_mlp, adapted_moe
+from grouped_gemm import backends, runtime
+from grouped_gemm.autograd import cast_rows
+from grouped_gemm.distributed._all_to_all import AllToAll
+from grouped_gemm.distributed._exchange import Came, Late, Return, ScaledGradient, Side
+from grouped_gemm.distributed._inboxes import Inboxes
+from grouped_gemm.distributed._wire import Arrival, Slots, Wire
+from grouped_gemm.functional import Activation, ActivationLike, adapted_moe, resolve
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime import private
-from grouped_gemm.steps import Layer
+from grouped_gemm.steps import Layer, Weights
 
 _tags = itertools.count()
 
@@ -23,18 +26,27 @@ _tags = itertools.count()
 class Sharding:
     """What a sharded experts module holds as `sharding`, and calls in place of adapted_moe."""
 
-    def __init__(self, mesh: DeviceMesh, max_tokens: int | None) -> None:
-        self.mesh, self.max_tokens = mesh, max_tokens
+    def __init__(self, mesh: DeviceMesh, max_tokens: int | None, memory: int | None) -> None:
+        """`memory` is find_memory's."""
+        self.mesh, self.max_tokens, self.memory = mesh, max_tokens, memory
         self.ranks, self.rank = mesh.size(), mesh.get_local_rank()
-        # It tells this layer's rows from another's. As a tensor, it lets layers share their code.
+        # As a tensor, it lets layers share their compiled code.
         self.tag = torch.tensor(next(_tags), device=mesh.device_type)
+        self.fp8_backend = _fp8_backend(self.tag.device)
+        self._meanwhile: list[Callable[[], None]] = []
 
     def local(self, parameter: Any) -> Any:
-        """This rank's part. Its gradient sums over all ranks' tokens, and becomes their mean."""
-        if parameter is None:
-            return None
-        part = parameter.to_local()
-        return _Mean.apply(part, self.ranks) if part.requires_grad and self.ranks > 1 else part
+        return None if parameter is None else parameter.to_local()
+
+    def beside(self, experts: Callable[[], Tensor], other: Callable[[], Tensor]) -> list[Tensor]:
+        """The results of both. The second runs while the first's tokens travel."""
+        results: list[Tensor] = []
+        self._meanwhile = [lambda: results.append(other())]
+        try:
+            y = experts()
+        finally:
+            self._meanwhile = []
+        return [y, *(results or [other()])]
 
     def moe(
         self,
@@ -50,89 +62,100 @@ class Sharding:
         dtype, each = check.operands(x, {"x": x}), up.shape[0]
         check.shape("x", x, [*(("tokens", n) for n in x.shape[:-1]), ("H", up.shape[-1])])
         check.routing(x, ids, weights, (torch.float32, torch.float64, layer.x.dtype, dtype))
-        tokens, ids = (t.unsqueeze(0).flatten(0, -2) for t in (x, ids.long()))
+        tokens, ids = (t.unsqueeze(0).flatten(0, -2) for t in (x, ids))
         weights = weights.reshape(ids.shape).to(check.weight_dtype(dtype))
-        in_range = ((ids >= -1) & (ids <= each * self.ranks)).all()
-        private.assert_on_device(in_range, "expert_ids has an id out of range")
         factors = [None if t is None else t.narrow(0, self.rank * each, each) for t in factors]
-
-        def run(
-            function: Callable[..., Tensor], x: Tensor, weights: Tensor, ids: Any, sizes: Any
-        ) -> Tensor:
-            own = Layer(*(x, up, down, up_bias, down_bias, weights, *factors, ids, sizes))
-            return function(own, activation, precision, backend)
-
+        own = Layer(*(tokens, up, down, up_bias, down_bias, weights, *factors, ids))
         if self.max_tokens is None:
-            return self._counted(tokens, weights, ids, each, run, backend).view(x.shape)
+            return self._counted(own, resolve(activation), precision, backend).view(x.shape)
         if tokens.shape[0] > (room := self.max_tokens * rows_per_token):
             raise ValueError(
                 f"x has {tokens.shape[0] // rows_per_token} tokens; expected at most "
                 f"max_tokens, {self.max_tokens}"
             )
-        return self._padded(tokens, weights, ids, each, run, room).view(x.shape)
+        return self._run(own, resolve(activation), precision, backend, room).view(x.shape)
 
-    def _counted(
+    @private.untraced
+    def _counted(self, *arguments: Any) -> Tensor:
+        return self._run(*arguments)
+
+    def _run(
         self,
-        tokens: Tensor,
-        weights: Tensor,
-        ids: Tensor,
-        each: int,
-        run: Callable[..., Tensor],
+        layer: Layer,
+        activation: Callable[[Tensor], Tensor],
+        precision: str | None,
         backend: str | None,
+        room: int | None = None,
     ) -> Tensor:
-        """A token goes once to each rank that has any of its experts. The host reads the counts."""
-        # Ranks take the experts' place in this sort.
-        every_rank = torch.arange(self.ranks, device=ids.device)
-        hits = ((ids // each).unsqueeze(-1) == every_rank).sum(1)
-        slots, rows, counts = sort_slots(torch.where(hits > 0, every_rank, -1), self.ranks, backend)
-        route, own_slots = agree(self.mesh.get_group(), counts, hits.sum(0), self.tag)
-        count, rows = sum(route.sent or ()), rows.clamp(min=-1)
-        sent = (gather(x, rows, None, count, True, backend) for x in (tokens, weights))
-        tokens, weights = Send.apply(*sent, route)
-        ids = self._own(carry(ids[slots[:count] // self.ranks], *route), each)
+        tokens, up, down, up_bias, down_bias, weights, *factors, ids, _, _, _ = layer
+        stacks, dtype = [up, down, up_bias, down_bias], tokens.dtype
+        wire: Wire
+        if self.memory is None:
+            wire = AllToAll(self.mesh.get_group(), self.ranks, self.rank, backend)
+        else:
+            wire = Inboxes(self.memory)
+        trains = [_trains(x) for x in (tokens, weights, *stacks, *factors)]
+        is_named, rows = type(activation) is Activation, [tokens.detach()]
+        # Gradients and adapters need the tokens themselves.
+        is_plain = is_named and not any(trains) and all(x is None for x in factors)
+        if is_plain and self._multiplies_in_fp8(tokens, precision, backend):
+            rows = [*cast_rows(rows[0], backend)]
+        came = self._send(wire, rows, Slots(ids, weights.detach(), up.shape[0], self.tag, room))
 
-        # Like moe, but with rows only for the slots that are ours, which are few.
-        _, own_rows, sizes = sort_slots(ids, each, backend)
-        own_rows, move = own_rows.clamp(min=-1), (None, own_slots, True, backend)
-        row_weights = gather(weights.reshape(-1, 1), own_rows.reshape(-1, 1), *move)[:, 0]
-        y = run(adapted_mlp, gather(tokens, own_rows, *move), row_weights, None, sizes)
-        y = Return.apply(combine(y, own_rows, None, True, backend), route)
-        return combine(y, rows, None, True, backend)
+        # The experts' gradients are the ranks' mean. Where that rounds nothing, the result's
+        # gradient is divided on its way here, and the others are multiplied on their way back.
+        is_exact = self.ranks & (self.ranks - 1) == 0 and dtype != torch.float16
+        share = 1 / self.ranks if is_named and is_exact else 1.0
+        stacks = [_scaled_gradient(x, 1 / self.ranks / share) for x in stacks]
+        factors = [_scaled_gradient(x, 1 / share) for x in factors]
+        x, x_scales = came.rows if len(came.rows) > 1 else (came.rows[0], None)
+        late, row_weights = None, came.weights
+        if any(trains[:2]):
+            waiting: list[Any] = [None, None]
+            if is_named and all(trains[2:4]) and not torch.compiler.is_compiling():
+                late, waiting = Late((up, down), dtype, self.ranks), stacks[:2]
+            rest = wire, came.route, 1 / share, late
+            x, row_weights = Came.apply(tokens, weights, *waiting, x, row_weights, *rest)
+        y = adapted_moe(
+            Layer(*(x, *stacks, row_weights, *factors, came.ids, None, None, x_scales)),
+            activation,
+            precision,
+            backend,
+            # A kept pre-activation would need room for every rank's slots.
+            recompute=came.slots is None and self.ranks > 1,
+            grad_buffers=None if late is None else late.buffers,
+            rows=came.slots,
+            wide=None if x_scales is None else dtype,
+        )
+        return Return.apply(y, wire, came.route, share)
 
-    def _padded(
-        self,
-        tokens: Tensor,
-        weights: Tensor,
-        ids: Tensor,
-        each: int,
-        run: Callable[..., Tensor],
-        room: int,
-    ) -> Tensor:
-        """Every rank gets all tokens, in shapes that never change, and drops the others' slots."""
-        count, route = tokens.shape[0], Route(self.mesh.get_group())
+    def _send(self, wire: Wire, rows: list[Tensor], slots: Slots) -> Arrival:
+        if torch.compiler.is_compiling() or not self._meanwhile:
+            return wire.send(rows, slots)()
+        side = Side(rows[0].device)
+        with side.current():
+            finish = wire.send(rows, slots)
+        self._meanwhile.pop()()
+        with side.current():
+            came = finish()
+        side.join()
+        return came
 
-        def for_all(x: Tensor, padding: int = 0) -> Tensor:
-            return F.pad(x, (0, 0, 0, room - count), value=padding).repeat(self.ranks, 1)
-
-        ids = carry(torch.cat([for_all(ids, -1), self.tag.expand(self.ranks * room, 1)], 1), *route)
-        private.assert_on_device((ids[:, -1] == self.tag).all(), OUT_OF_STEP)
-        tokens, weights = Send.apply(for_all(tokens), for_all(weights), route)
-        # A kept pre-activation would need room for every rank's slots.
-        moe = partial(adapted_moe, recompute=self.ranks > 1)
-        y = Return.apply(run(moe, tokens, weights, self._own(ids[:, :-1], each), None), route)
-        return y.unflatten(0, (self.ranks, room))[:, :count].sum(0, dtype=y.dtype)
-
-    def _own(self, ids: Tensor, each: int) -> Tensor:
-        ids = ids - self.rank * each
-        return torch.where((ids >= 0) & (ids < each), ids, -1)
+    def _multiplies_in_fp8(self, x: Tensor, precision: str | None, backend: str | None) -> bool:
+        if precision != "fp8" or self.fp8_backend is None or x.shape[1] % 16:
+            return False
+        return backend in (None, self.fp8_backend) and (x.element_size() == 2 or not x.is_cuda)
 
 
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: int) -> Tensor:
-        ctx.ranks = ranks
-        return x.view_as(x)
+def _fp8_backend(device: torch.device) -> str | None:
+    kernels = backends.default_kernels(runtime.machine(device), torch.bfloat16, Weights.FP8)
+    forced = backends.forced_backend(None, os.environ.get("GROUPED_GEMM_BACKEND"))
+    return next((x.backend for x in kernels if forced in (None, x.backend)), None)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad / ctx.ranks, None
+
+def _trains(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad and torch.is_grad_enabled()
+
+
+def _scaled_gradient(x: Any, scale: float) -> Any:
+    return ScaledGradient.apply(x, scale) if scale != 1 and _trains(x) else x

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from grouped_gemm.distributed._layer import Sharding
+from grouped_gemm.distributed._memory import find_memory
 from grouped_gemm.nn import Experts
 
 M = TypeVar("M", bound=nn.Module)
@@ -44,12 +45,13 @@ def shard(module: M, mesh: DeviceMesh, max_tokens: int | None, own: frozenset[Te
                 count_share(name, len(whole), mesh.size())
         if getattr(getattr(experts, "_hf_hook", None), "offload", False):
             raise ValueError(f"{path} is offloaded; expected its weights on this rank's device")
+    memory = find_memory(mesh.get_group(), torch.empty(0, device=mesh.device_type).device)
     for experts in found.values():
         for name, x in list(experts.named_parameters(recurse=False)):
             make: Any = DTensor.from_local if x in own else distribute_tensor
             part = make(x.detach(), mesh, [Shard(0)])
             experts.register_parameter(name, nn.Parameter(part, x.requires_grad))
-        experts.sharding = Sharding(mesh, max_tokens)
+        experts.sharding = Sharding(mesh, max_tokens, memory)
     if not all(isinstance(experts, Experts) for experts in found.values()):
         _transformers().use_our_experts(module)
     return module

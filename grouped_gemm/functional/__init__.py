@@ -4,7 +4,7 @@ from grouped_gemm.functional._activation import Activation, ActivationLike, reso
 from grouped_gemm.functional._balance import Aux, Balance, summed
 from grouped_gemm.functional._gmm import gmm
 from grouped_gemm.functional._linear import linear
-from grouped_gemm.functional._mlp import adapted_mlp, mlp
+from grouped_gemm.functional._mlp import mlp
 from grouped_gemm.functional._moe import adapted_moe, moe
 from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
 from grouped_gemm.functional._router import Routing, route
@@ -16,7 +16,6 @@ __all__ = [
     "Aux",
     "Balance",
     "Routing",
-    "adapted_mlp",
     "adapted_moe",
     "gmm",
     "linear",

@@ -30,8 +30,10 @@ def run(
     recompute: bool = False,
     buffers: Buffers | None = None,
     zero_unused: bool = True,
+    rows: int | None = None,
+    wide: torch.dtype | None = None,
 ) -> Tensor:
-    """`layer` holds the arguments as they were given."""
+    """`layer` holds the arguments as they were given. The last two are as for adapted_moe."""
     function, x, weights = resolve(activation), layer.x, layer.weights
     if isinstance(weights, Tensor) and weights.dtype is torch.float64:
         weights = weights if getattr(x, "dtype", None) is torch.float64 else weights.float()
@@ -49,28 +51,29 @@ def run(
     (down, *down_parts), down_packing = as_arguments(given_down)
     tensors = x, up, down, *rest, *up_parts, *down_parts, starts, ids, sizes, x_scales
     named = function if type(function) is Activation else None
-    wide = None
-    if x_scales is not None:
+    if x_scales is not None and wide is None:
         wide = rows_dtype(given_up, given_down, *rest[:2], buffers and buffers.out)
     options = LayerOptions(
         named, backend, packing, down_packing, precision, bool(recompute), bool(zero_unused), wide
     )
     if named is not None and buffers is None:
-        return autograd.layer(tensors, options, partial(checks, layer, function, options))[0]
+        return autograd.layer(tensors, options, partial(checks, layer, function, options), rows)[0]
 
     checks(layer, function, options)
     if buffers is not None:
-        return _with_buffers(layer, tensors, function, options, buffers)
-    return _composed(function, options, plan.layer_of(tensors, options))
+        return _with_buffers(layer, tensors, function, options, buffers, rows)
+    return _composed(function, options, rows, plan.layer_of(tensors, options))
 
 
-def _composed(function: Callable[[Tensor], Tensor], options: LayerOptions, layer: Layer) -> Tensor:
+def _composed(
+    function: Callable[[Tensor], Tensor], options: LayerOptions, rows: int | None, layer: Layer
+) -> Tensor:
     if options.rows_dtype is not None:
         layer = Layer(*(scale_rows(layer.x, layer.x_scales, options.rows_dtype), *(*layer,)[1:]))
 
     def forward(*_: object) -> Tensor:
         checked = partial(_activate, function, layer.down.shape[-1])
-        return plan.forward(autograd.Composed(options), layer, checked)[0]
+        return plan.forward(autograd.Composed(options, None, rows), layer, checked)[0]
 
     if not options.recompute:
         return forward()
@@ -82,12 +85,17 @@ def _composed(function: Callable[[Tensor], Tensor], options: LayerOptions, layer
 
 @private.untraced
 def _with_buffers(
-    layer: Layer, tensors: Sequence[Any], function: Any, options: LayerOptions, buffers: Buffers
+    layer: Layer,
+    tensors: Sequence[Any],
+    function: Any,
+    options: LayerOptions,
+    buffers: Buffers,
+    rows: int | None,
 ) -> Tensor:
     _check_buffers(layer, options, buffers)
     if options.activation is not None:
-        return autograd.layer_with_buffers(tensors, options, buffers)
-    run = partial(_composed, function, options)
+        return autograd.layer_with_buffers(tensors, options, buffers, rows)
+    run = partial(_composed, function, options, rows)
     return autograd.around_composed(
         run, plan.layer_of(tensors, options), buffers, options.zero_unused
     )

@@ -66,13 +66,6 @@ def mlp(
     return run(_check, layer, activation, backend, precision, recompute, buffers, zero_unused)
 
 
-def adapted_mlp(
-    layer: Layer, activation: ActivationLike, precision: str | None, backend: str | None
-) -> Tensor:
-    """As adapted_moe."""
-    return run(_check, layer, activation, backend, precision)
-
-
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:
     x = check_parameters(layer, activation, options, grouped=layer.sizes is not None)
     if layer.sizes is not None:

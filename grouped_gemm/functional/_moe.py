@@ -51,9 +51,18 @@ def adapted_moe(
     precision: str | None,
     backend: str | None = None,
     recompute: bool = False,
+    grad_buffers: Sequence[GradBuffer] | None = None,
+    rows: int | None = None,
+    wide: torch.dtype | None = None,
 ) -> Tensor:
-    """moe with low-rank adapters, which must have the type that it computes in."""
-    return run(_check, layer, activation, backend, precision, recompute)
+    """moe with low-rank adapters, which must have the type that it computes in.
+
+    Args:
+        rows: the number of slots that are not dropped, if it is known. Only they then take memory.
+        wide: the type that FP8 rows stand for.
+    """
+    buffers = buffers_of(grad_buffers, None, None)
+    return run(_check, layer, activation, backend, precision, recompute, buffers, True, rows, wide)
 
 
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:

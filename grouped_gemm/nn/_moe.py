@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,9 +98,16 @@ class MoE(nn.Module):
         if type(self.gate).forward is Router.forward and "forward" not in self.gate.__dict__:
             given["_balance"] = balance
         routing = self.gate(x, **{name: each for name, each in given.items() if each is not None})
-        y = self.experts(x, routing.expert_ids, routing.expert_weights)
-        if "shared_experts" in self._modules:
-            y = y + self._shared(x, padding_mask)
+        experts, slots = self.experts, (routing.expert_ids, routing.expert_weights)
+        if "shared_experts" not in self._modules:
+            y = experts(x, *slots)
+        elif (
+            isinstance(experts, Experts) and experts.sharding and not torch.compiler.is_compiling()
+        ):
+            both = partial(experts, x, *slots), partial(self._shared, x, padding_mask)
+            y = torch.add(*experts.sharding.beside(*both))
+        else:
+            y = experts(x, *slots) + self._shared(x, padding_mask)
         if balance is None:
             return y
         return y, balance.losses(routing, getattr(self.gate, "score", "sigmoid"))

@@ -2,6 +2,15 @@
 
 from grouped_gemm.backends import forced_backend
 from grouped_gemm.plan._cache import clear, find, run
+from grouped_gemm.plan._inboxes import (
+    PUSH,
+    READ_NOTES,
+    SEND_NOTES,
+    TAKE,
+    NoteOptions,
+    PushOptions,
+    TakeOptions,
+)
 from grouped_gemm.plan._layer import (
     COMMON,
     DIFFERENTIABLE,
@@ -23,6 +32,7 @@ from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._router import ROUTE, ROUTE_GRADIENT
 from grouped_gemm.plan._single import (
     CAST,
+    CAST_ROWS,
     ENDED,
     MOVE,
     OUTER,
@@ -42,6 +52,7 @@ from grouped_gemm.plan._steps import choose
 
 __all__ = [
     "CAST",
+    "CAST_ROWS",
     "COMMON",
     "DIFFERENTIABLE",
     "ENDED",
@@ -52,9 +63,13 @@ __all__ = [
     "MOVE",
     "OUTER",
     "PRODUCT",
+    "PUSH",
+    "READ_NOTES",
     "ROUTE",
     "ROUTE_GRADIENT",
+    "SEND_NOTES",
     "SORT",
+    "TAKE",
     "BackwardOptions",
     "CastOptions",
     "EndedOptions",
@@ -62,14 +77,17 @@ __all__ = [
     "LayerOptions",
     "MoveInputs",
     "MoveOptions",
+    "NoteOptions",
     "Operands",
     "OuterOptions",
     "Plan",
     "ProductInputs",
     "ProductOptions",
+    "PushOptions",
     "Schedule",
     "SortOptions",
     "Spec",
+    "TakeOptions",
     "choose",
     "clear",
     "find",

@@ -44,7 +44,7 @@ def find(
     Args:
         keep: None for a call that has not come through torch's dispatcher. That keeps if autograd
             will record it; and gets None if a tensor is special, and so needs the dispatcher.
-        rows: only needed where no tensor has that many.
+        rows: only needed where no tensor has that many. Else there is one for each slot.
         check: may raise. It runs only before planning, so it must look at nothing but the Spec
             and the limit on rows: a hit then proves that it would pass again.
     """
@@ -73,7 +73,7 @@ def find(
                 rows, shape = shape[0], shape[1:]
             else:
                 shape = shape[dims:] if shape[:dims] == leading else None
-            rows = x.numel() if counts is SLOTS else rows
+            rows = x.numel() if counts is SLOTS and rows is None else rows
             strides = () if x.is_contiguous() else _line_strides(x, shape)
         operands[index] = x.dtype, x.device, not address % ALIGNMENT, counts, shape, strides
     if operands[0] is None or leading is None:

@@ -47,9 +47,11 @@ class Chooser:
             return rewrites.adapter_apart(shared, product)
         product = rewrites.in_fp8(shared, product)
         kernel = self._choose(product)
-        if product.groups.layout is Rows.STARTS and Rows.STARTS not in kernel.rows:
-            builder.refused(f"rows as they lie in {kernel.name}", "it takes them packed")
+        if product.groups.layout is Rows.STARTS and not kernel.takes_starts(product):
             return rewrites.packed(shared, product)
+        spares = shared.must_spare_unused(product.out, product.groups) and not product.trans_a
+        if spares and not kernel.writes_only_used(product):
+            return rewrites.into_room(shared, product)
         if product.weights is Weights.QUANTIZED and not (
             product.packed.transposed or kernel.sums_either_way
         ):

@@ -14,7 +14,6 @@ from grouped_gemm.steps import (
     TOKENS,
     Activation,
     Differentiate,
-    Groups,
     Layer,
     Sorted,
     Value,
@@ -103,7 +102,7 @@ def forward(
         routing, sizes, weights = steps.sort(layer.ids, weights, layer.up.shape[0], x.dtype)
     elif weights is not None:
         weights = steps.convert(weights, weight_dtype(x.dtype))
-    groups = steps.groups(sizes, layer.starts) if routing is None else Groups(sizes)
+    groups = steps.groups(sizes, layer.starts) if routing is None else steps.routed(sizes)
 
     # A weight applies before the expert's output is rounded, which in fp16 could overflow. It
     # commutes with the down product, but not with its bias.
@@ -146,7 +145,7 @@ def backward(
     """The gradients that are needed and not deferred, with x's in `out` if that is given."""
     needs, builder, left = Layer(*options.needs), steps.builder, Operands()
     x, sums = layer.x, weight_dtype(layer.x.dtype)
-    groups = Groups(kept.sizes) if kept.slots else steps.groups(kept.sizes, layer.starts)
+    groups = steps.routed(kept.sizes) if kept.slots else steps.groups(kept.sizes, layer.starts)
     defers = dict(zip(("up", "down"), options.defers, strict=True))
     routing = kept.slots and Sorted(builder.contiguous(kept.slots), builder.contiguous(kept.rows))
     weights = layer.weights and steps.convert(kept.row_weights or layer.weights, sums)
@@ -255,7 +254,7 @@ def _out(steps: Steps, inputs: Sequence[Value | None]) -> Value | None:
 
 
 def _forward_weights(options: LayerOptions) -> list[WeightUse]:
-    return [*[WeightUse(_UP, False)] * (options.rows_dtype is None), WeightUse(_DOWN, False)]
+    return [WeightUse(_UP, False), WeightUse(_DOWN, False)]
 
 
 def _backward_weights(options: BackwardOptions) -> list[WeightUse]:

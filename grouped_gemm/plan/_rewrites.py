@@ -1,12 +1,23 @@
 """Each turns a product into simpler ones, with passes between. None knows who will run them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
 from grouped_gemm.plan._shared import Shared
-from grouped_gemm.steps import ROWS, Activate, Differentiate, Groups, Product, Quantized, Value
+from grouped_gemm.steps import (
+    ROWS,
+    Activate,
+    Differentiate,
+    Groups,
+    Product,
+    Quantized,
+    Scaled,
+    Value,
+)
 
 
 def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
@@ -20,6 +31,14 @@ def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
 
 
 def in_fp8(shared: Shared, product: Product) -> Product:
+    """Rows that arrive in FP8 stay so for an FP8 product. For any other, a pass widens them."""
+    product = _with_fp8_weight(shared, product)
+    if product.fp8:
+        return product._replace(arrived=shared.arrived.get(product.a))
+    return product._replace(a=shared.wide(product.a, product.groups))
+
+
+def _with_fp8_weight(shared: Shared, product: Product) -> Product:
     """If it is by a weight. A weight that is FP8 already has scales for one direction only."""
     b, dtype = product.b, product.a.dtype
     if product.fp8 or shared.precision is None:
@@ -41,17 +60,27 @@ def packed(shared: Shared, product: Product) -> Iterator[Product]:
     if not groups.has_gaps and (product.trans_a or not shared.must_spare_unused(out, groups)):
         yield tight
         return
+    shared.builder.refused("rows as they lie", "the kernel takes them packed")
     if product.epilogue is not None:
         yield from epilogue_apart(shared, product)
         return
     places = shared.places(groups)
-    tight = tight._replace(a=passes.gather(product.a, places))
+    tight = tight._replace(a=_moved(shared, product, lambda x: passes.gather(x, places)))
     if product.trans_a:
         yield tight._replace(b=passes.gather(product.plain, places))
         return
     result = shared.builder.empty((ROWS, product.width), out.dtype)
     yield tight._replace(out=result, accumulate=False)
     shared.copy_rows(passes.combine(result, places), out, groups, product.accumulate)
+
+
+def into_room(shared: Shared, product: Product) -> Iterator[Product]:
+    """For a buffer of the caller's that a kernel would fill by a copy, unused rows and all."""
+    out, groups = product.out, product.groups
+    result = shared.builder.empty(out.shape, out.dtype)
+    zeroing = replace(groups, zero_unused=True) if product.accumulate else groups
+    yield product._replace(out=result, accumulate=False, groups=zeroing)
+    shared.copy_rows(result, out, groups, product.accumulate)
 
 
 def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
@@ -112,9 +141,9 @@ def epilogue_apart(shared: Shared, product: Product) -> Iterator[Product]:
     bare = bare or shared.builder.empty((out.shape[0], product.width), out.dtype)
     yield product._replace(out=bare, epilogue=None)
     if isinstance(step, Activate):
-        passes.activate(step, bare, out)
+        passes.activate(step, bare, out, shared.used(product.groups))
     else:
-        passes.differentiate(step, bare, out)
+        passes.differentiate(step, bare, out, shared.used(product.groups))
 
 
 def gather_apart(shared: Shared, product: Product, kernel: Kernel, refusal: Reason) -> Product:
@@ -127,7 +156,18 @@ def gather_apart(shared: Shared, product: Product, kernel: Kernel, refusal: Reas
         return product
     if kernel.gather_in_pass is not None:
         return kernel.gather_in_pass(shared.builder, product)
-    return product._replace(a=shared.gather(product.a, product.gather), gather=None)
+    a = _moved(shared, product, partial(shared.gather, routing=product.gather))
+    return product._replace(a=a, gather=None, arrived=shared.arrived.get(a))
+
+
+def _moved(shared: Shared, product: Product, move: Callable[[Value], Value]) -> Value:
+    """`a` after a pass that moves its rows. If they stay FP8, their scales go with them."""
+    if product.arrived is None:
+        return move(product.a)
+    arrived = Scaled(*map(move, product.arrived))
+    a = shared.builder.empty(arrived.rows.shape, product.a.dtype)
+    shared.arrived[a] = arrived
+    return a
 
 
 def column_sums(

@@ -1,5 +1,7 @@
 """What a plan's products share: the passes, the sizes, gathered rows, and weights cast to FP8."""
 
+from dataclasses import replace
+
 import torch
 
 from grouped_gemm import backends
@@ -13,6 +15,7 @@ from grouped_gemm.steps import (
     Product,
     Quantized,
     Rows,
+    Scaled,
     Sorted,
     Value,
     as_stack,
@@ -29,11 +32,22 @@ class Shared:
         self._sizes: dict[bool, Value] = {}  # these two by whether they are on the host
         self._starts: dict[bool, Value] = {}
         self._places: Value | None = None
+        self._located: Groups[Value] | None = None
+        # FP8 rows, by the Value that stands for them. Only `wide` writes that.
+        self.arrived: dict[Value, Scaled] = {}
+        self._widened: set[Value] = set()
+
+    def wide(self, rows: Value, groups: Groups[Value]) -> Value:
+        """For a step that reads them in their own type."""
+        if rows in self.arrived and rows not in self._widened:
+            self._widened.add(rows)
+            self.passes.widen(self.arrived[rows], rows, self.used(groups))
+        return rows
 
     def gather(self, tokens: Value, routing: Sorted | None) -> Value:
         """By a pass, which later products then share."""
         if routing is not None and tokens not in self.gathered:
-            self.gathered[tokens] = self.passes.gather(tokens, routing.rows)
+            self.gathered[tokens] = self.passes.gather(tokens, routing.rows, spares_unused=True)
         return self.gathered.get(tokens, tokens)
 
     def with_sizes_for(self, kernel: Kernel, product: Product) -> Product:
@@ -42,8 +56,41 @@ class Shared:
         reader = kernel.backend if kernel.reads_sizes_on_host else None
         groups = product.groups
         given = self.sizes(groups.sizes, reader)
-        starts = self.starts(groups, reader is not None) if groups.layout is Rows.STARTS else None
-        return product._replace(groups=Groups(given, starts, zero_unused=groups.zero_unused))
+        ready = Groups(given, zero_unused=groups.zero_unused, routed=groups.routed)
+        if reader is not None:
+            ready = replace(ready, starts=self.starts(groups, True) if groups.has_gaps else None)
+        else:
+            spans = self._locate(groups).spans if groups.has_gaps else None
+            ready = replace(ready, spans=spans, used=self.used(groups) if product.fp8 else None)
+        return product._replace(groups=ready)
+
+    def used(self, groups: Groups[Value]) -> Value | None:
+        """The rows for a pass of our kernels, if it need not take them all."""
+        takes_all = groups.zero_unused or groups.routed or groups.is_dense
+        return None if takes_all or self.passes.refusal else self._locate(groups).used
+
+    def _locate(self, groups: Groups[Value]) -> Groups[Value]:
+        """One launch checks the groups, and finds what the kernels need of them."""
+        if self._located is None:
+            builder, given, starts = self.builder, self.sizes(groups.sizes), groups.starts
+            assert groups.sizes is not None
+            if groups.has_gaps and (groups.sizes.on_host or self.spec.blocking):
+                starts = self.starts(groups)  # which names a bad group
+            # `used` has the number of rows before them, for which one column is too few.
+            count = 2 * given.shape[0] + 1
+            self._located = Groups(
+                spans=builder.empty([2, count], torch.int32) if groups.has_gaps else None,
+                used=None if groups.zero_unused else builder.empty([ROWS, 2], torch.int32),
+            )
+            builder.launch(
+                "spans",
+                sizes=given,
+                starts=starts and builder.contiguous(starts),
+                by_capacity=groups.by_capacity,
+                spans=self._located.spans,
+                used=self._located.used,
+            )
+        return self._located
 
     def sizes(self, given: Value | None, host_reader: str | None = None) -> Value:
         """A call has one set, which is moved and checked once."""
@@ -84,7 +131,7 @@ class Shared:
     def must_spare_unused(self, out: Value, groups: Groups[Value]) -> bool:
         """Nobody can tell whether a new tensor's rows were written."""
         is_callers = out.buffer < self.builder.inputs
-        return is_callers and not (groups.zero_unused or groups.is_dense)
+        return is_callers and not (groups.zero_unused or groups.is_dense or groups.routed)
 
     def copy_rows(self, source: Value, out: Value, groups: Groups[Value], accumulate: bool) -> None:
         """To accumulate, `source` must have zeros in its unused rows."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grouped_gemm.backends import spans
+from grouped_gemm.backends import fp8, spans
 from grouped_gemm.plan._spec import FIXED, SLOTS, Schedule, WeightUse
 from grouped_gemm.plan._steps import Steps
 from grouped_gemm.steps import (
@@ -66,7 +66,7 @@ class OuterOptions(NamedTuple):
 
 class CastOptions(NamedTuple):
     backend: str | None
-    transposed: bool
+    transposed: bool = False
     precision: str = "fp8"
 
 
@@ -139,7 +139,7 @@ def _outer(steps: Steps, values: Sequence[Any], options: OuterOptions) -> Result
     """A weight's gradient into `out`. With slots, `a` holds the tokens."""
     a, b, sizes, starts, slots, rows, out = values
     routing = slots and Sorted(*map(steps.builder.contiguous, (slots, rows)))
-    groups = Groups(sizes) if routing else steps.groups(sizes, starts)
+    groups = steps.routed(sizes) if routing else steps.groups(sizes, starts)
     steps.outer(a, b, groups, out, routing, options.accumulate)
     return []
 
@@ -151,8 +151,14 @@ def _cast(steps: Steps, values: Sequence[Value], options: CastOptions) -> Result
     return [None, None] if copy is None else copy.parts[:2]
 
 
+def _cast_rows(steps: Steps, values: Sequence[Value], options: CastOptions) -> Results:
+    kernel = steps.shared.fp8_kernel(values[0].dtype)
+    by_kernel = kernel is not None and not kernel.reads_sizes_on_host
+    return fp8.cast_to_send(steps.builder, values[0], by_kernel)
+
+
 def _product_weights(options: ProductOptions) -> list[WeightUse]:
-    return [] if options.trans_a or options.rows_dtype else [WeightUse(1, not options.trans_b)]
+    return [] if options.trans_a else [WeightUse(1, not options.trans_b)]
 
 
 _PLAIN, _TRANS_A = (TOKENS, *[FIXED] * 7, TOKENS, TOKENS), (TOKENS, TOKENS, *[FIXED] * 8)
@@ -182,6 +188,7 @@ ENDED = Schedule(
     _ended,
 )
 CAST = Schedule("cast", ("x", "weight"), CastOptions, lambda *_: (TOKENS, FIXED), _cast)
+CAST_ROWS = Schedule("cast_rows", ("x",), CastOptions, lambda *_: (TOKENS,), _cast_rows)
 SORT = Schedule("sort", ("ids",), SortOptions, lambda *_: (SLOTS,), _sort)
 MOVE = Schedule(
     "move", MoveInputs._fields, MoveOptions, lambda *_: (TOKENS, TOKENS, ROWS, TOKENS), _move

@@ -15,10 +15,7 @@ Counts = Count | str | None
 
 
 class WeightUse(NamedTuple):
-    """An input that is a weight, and how an op multiplies by it, in FP8 if that is asked for.
-
-    A product of rows that arrive in FP8 has none, since a second cast would round them again.
-    """
+    """An input that is a weight, and how an op multiplies by it, in FP8 if that is asked for."""
 
     place: int
     transposed: bool  # the product sums over the weight's rows

@@ -2,7 +2,7 @@
 
 import torch
 
-from grouped_gemm.backends import few_slots, fp8, torch_steps
+from grouped_gemm.backends import few_slots, torch_steps
 from grouped_gemm.plan import _rewrites as rewrites
 from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._plan import Plan
@@ -18,6 +18,7 @@ from grouped_gemm.steps import (
     Groups,
     Layer,
     Product,
+    Scaled,
     Sorted,
     Value,
     Weight,
@@ -52,6 +53,7 @@ class Steps:
             return None
         if self.spec.blocking:
             self.builder.run(torch_steps.check_ids, layer.ids, layer.up.shape[0])
+        self.shared.wide(layer.x, Groups())
         return few_slots.lower(self.builder, layer, activation, casts)
 
     def groups(self, sizes: Value | None, starts: Value | None) -> Groups[Value]:
@@ -60,14 +62,20 @@ class Steps:
         zeroes = spec.option("zero_unused") is not False or bool(spec.option("accumulate"))
         return Groups(sizes, starts, sizes is not None and spec.dims == 2, zeroes)
 
+    def routed(self, sizes: Value) -> Groups[Value]:
+        """Nothing reads the rows of dropped slots."""
+        return Groups(sizes, zero_unused=False, routed=True)
+
     def scaled(self, rows: Value, scales: Value | None) -> Value:
-        """What rows stand for, if they arrive in FP8. A pass gives them the products' type."""
+        """What rows stand for, if they arrive in FP8, in the type of the products."""
         if scales is None:
             return rows
         if self.spec.keep:
             raise ValueError("an input requires grad, but FP8 rows have none; expected no_grad()")
         out = self.builder.empty(rows.shape, self.spec.option("rows_dtype"))
-        return self.builder.produce(out, fp8.scale_rows, rows, scales, out.dtype)
+        scales = self.builder.contiguous(scales, torch.promote_types(out.dtype, torch.float32))
+        self.shared.arrived[out] = Scaled(rows, scales if scales.shape[1:] else scales.unsqueeze(1))
+        return out
 
     def sort(
         self, ids: Value, weights: Value | None, experts: int, dtype: torch.dtype

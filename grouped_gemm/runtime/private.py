@@ -4,9 +4,11 @@ They may change in any release, so tests/runtime/private_test.py holds each to w
 Not here: the tables and hooks of nn.Module, which its subclasses use, and the benchmark's rivals.
 """
 
+import importlib
 import operator
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,6 +94,27 @@ foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """From torch 2.9 on."""
     return torch._grouped_mm(a, b, offs=ends)
+
+
+# Symmetric memory, which each of a group's ranks maps from the others.
+def has_symmetric_memory(device: torch.device) -> bool:
+    """Of the kind that has a barrier."""
+    return torch.__version__ >= "2.9" and _symmetric().get_backend(device) in (None, "CUDA")
+
+
+def symmetric_bytes(size: int, device: torch.device, group: Any) -> tuple[Tensor, Any]:
+    """With its handle, for `buffer_ptrs` and `barrier`. A collective."""
+    memory = _symmetric().empty(size, dtype=torch.uint8, device=device)
+    return memory, _symmetric().rendezvous(memory, group)
+
+
+def _symmetric() -> Any:
+    return importlib.import_module("torch.distributed._symmetric_memory")
+
+
+def time_limit(group: Any, device: torch.device) -> float:
+    """Of a process group's collectives, in seconds."""
+    return group._get_backend(device).options._timeout.total_seconds()
 
 
 def wait(collective: Tensor) -> Tensor:

@@ -21,6 +21,10 @@ class Groups(Generic[T]):
     starts: T | None = None
     by_capacity: bool = False  # the groups have equal shares of the rows, each from its first
     zero_unused: bool = True  # in results
+    routed: bool = False  # the unused rows are those of dropped slots, and seldom many
+    # What csrc/routing/routing.hpp's find_spans gives, once a kernel needs it.
+    spans: T | None = None
+    used: T | None = None
 
     @property
     def is_dense(self) -> bool:
@@ -28,7 +32,7 @@ class Groups(Generic[T]):
 
     @property
     def has_gaps(self) -> bool:
-        return self.starts is not None or self.by_capacity
+        return self.starts is not None or self.spans is not None or self.by_capacity
 
     @property
     def layout(self) -> Rows:

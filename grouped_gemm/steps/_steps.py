@@ -67,6 +67,13 @@ class Sorted(NamedTuple):
     rows: Any  # [T, k], each slot's
 
 
+class Scaled(NamedTuple):
+    """Rows in e4m3, with contiguous fp32 scales: [T, 1], or one for each 128 values."""
+
+    rows: Value
+    scales: Value
+
+
 class Activate(NamedTuple):
     """out = row_weights * activation(the product). `pre` receives the product too."""
 
@@ -122,7 +129,8 @@ class Product(NamedTuple):
     ending: Ending | None = None
     column_sums: Value | None = None  # [K], which receives a's, if trans_a and the product is dense
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
-    row_scales: Value | None = None  # [M], once they are
+    arrived: Scaled | None = None  # what `a` stands for, if FP8 rows need no cast
+    row_scales: Value | None = None  # by sorted row, once `a` is FP8
 
     def check(self) -> None:
         """A forward pass has checked this. But `Module.to` changes what that pass has saved."""

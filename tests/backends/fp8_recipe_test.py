@@ -3,8 +3,6 @@
 import ctypes
 
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 from grouped_gemm import QuantizedWeight
 from grouped_gemm.quant.formats import cast_lines
@@ -32,15 +30,3 @@ def test_rows_are_cast_to_the_order_of_the_packed_weights(host_code):
     seen = weight.values.view(torch.uint8).view(4, 16, 16).transpose(0, 1)  # by feature and run
     order = [host_code.fp8_depth_at(place) for place in range(16)]
     assert_same(seen, values.view(16, 4, 16)[..., order])
-
-
-@given(st.lists(st.just(0.0) | st.integers(-120, 60).map(lambda e: 1.3 * 2.0**e), max_size=40))
-@example([2.0**60, 2.0**-120, 0, 2.0**60])
-@example([1e-23] * 5)
-def test_one_accumulator_sums_blocks_of_any_scales(host_code, scales):
-    scales = torch.tensor(scales, dtype=torch.float32)
-    terms = (1 + torch.rand(len(scales))) * 448 * 448 * 64
-    host_code.fp8_sum_of_blocks.restype = ctypes.c_float
-    found = host_code.fp8_sum_of_blocks(address(terms), address(scales), len(scales))
-    exact = (terms.double() * scales).sum().item()
-    assert abs(found - exact) <= 1e-5 * exact + terms.sum().item() * 2.0**-126

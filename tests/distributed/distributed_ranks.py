@@ -5,8 +5,10 @@ import copy
 import datetime
 import itertools
 import math
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import keep_fp8_weights, mlp, nn
-from grouped_gemm.distributed import _layer, clip_grad_norm_, shard_experts, sharded_parameters
+from grouped_gemm.distributed import _all_to_all, clip_grad_norm_, shard_experts, sharded_parameters
 
 FOLDER, DEVICE = Path(sys.argv[1]), sys.argv[2]
 dist.init_process_group(
@@ -32,6 +34,12 @@ close = torch.testing.assert_close
 def make_layer(seed=0):
     torch.manual_seed(seed)
     return nn.MoE(16, 8, 8, 2, bias=True, selection_bias=True, device=DEVICE)
+
+
+def carried():
+    """Records the all-to-alls."""
+    carry = _all_to_all.AllToAll._carry
+    return mock.patch.object(_all_to_all.AllToAll, "_carry", autospec=True, side_effect=carry)
 
 
 def whole(tensor):
@@ -113,12 +121,51 @@ for max_tokens in (None, 9) if RANKS > 1 else ():
         layers[RANK == 0](torch.randn(5, 16, device=DEVICE))
 
 # Both of each token's experts live on rank 0, and it travels once.
-layer, routes, agree = shard_experts(make_layer(), mesh), [], _layer.agree
+with mock.patch.dict(os.environ, GROUPED_GEMM_EXCHANGE="all_to_all"):
+    layer = shard_experts(make_layer(), mesh)
 layer.gate.selection_bias[:2] = 10
-_layer.agree = lambda *arguments: routes.append(agree(*arguments)) or routes[-1]
-layer(torch.randn(5, 16, device=DEVICE))
-assert [route.sent for route, _ in routes] == [[5] + [0] * (RANKS - 1)]
+with carried() as calls:
+    y = layer(torch.randn(5, 16, device=DEVICE))
+sent = next(x.args[2] for x in calls.mock_calls if x.args[1].shape[1] == 16)
+assert sent == [5, 0, 0, 0][:RANKS]
+with pytest.raises(ValueError, match="sharded experts have no second derivative"):
+    torch.autograd.grad(y.sum(), layer.gate.weight, create_graph=True)
+with (
+    mock.patch.dict(os.environ, GROUPED_GEMM_EXCHANGE="nvlink"),
+    pytest.raises(ValueError, match="GROUPED_GEMM_EXCHANGE is 'nvlink'"),
+):
+    shard_experts(make_layer(), mesh)
 
+# In FP8, tokens that need no gradient travel in FP8.
+for max_tokens in (None, 9):
+    plain, x = make_layer().bfloat16(), torch.randn(9, 16, device=DEVICE).bfloat16()
+    plain.experts.precision = "fp8"
+    layer = shard_experts(copy.deepcopy(plain), mesh, max_tokens=max_tokens)
+    with torch.no_grad(), carried() as calls:
+        close(layer(x), plain(x), rtol=0.02, atol=0.004)
+    assert DEVICE == "cuda" or torch.uint8 in [call.args[1].dtype for call in calls.mock_calls]
+
+# Shared experts run between the two exchanges. A callable activation's parameter is replicated.
+for options in ({"shared_intermediate": 8}, {"activation": torch.nn.PReLU(), "gated": False}):
+    torch.manual_seed(0)
+    plain = nn.MoE(16, 8, 8, 2, **options).to(DEVICE)
+    layer, order = shard_experts(copy.deepcopy(plain), mesh), []
+    for name in {"experts", "shared_experts"}.intersection(dict(layer.named_children())):
+        getattr(layer, name).register_forward_hook(lambda *_, n=name, o=order: o.append(n))
+    check_against_one_process(layer, plain, [9, 5, 7, 3][:RANKS])
+    assert order == ["shared_experts"] * ("shared_intermediate" in options) + ["experts"]
+
+# What is kept follows the slots that came, which here are only the first of each token's four.
+experts, kept = shard_experts(nn.Experts(16, 64, 8, device=DEVICE), mesh), []
+ids = torch.tensor([[RANK * 8 // RANKS, -1, -1, -1]] * 50, device=DEVICE)
+with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+    experts(
+        torch.randn(50, 16, device=DEVICE, requires_grad=True), ids, torch.ones_like(ids).float()
+    )
+assert (50, 128) in kept
+assert max(shape[0] for shape in kept) == 50
+
+layer = shard_experts(make_layer(), mesh)
 with pytest.raises(TypeError, match=r"up is a DTensor; .* to_local\(\)"):
     x = torch.ones(8, 16, device=DEVICE)
     mlp(x, layer.experts.gate_up_proj, layer.experts.down_proj, torch.ones(8, dtype=torch.int32))

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import grouped_gemm  # noqa: F401 (the docs' example uses it)
-from layer_support import reference_mlp
-from support import ROOT, python, torchrun
+from grouped_gemm import moe
+from grouped_gemm.distributed import InTurn
+from grouped_gemm.steps import Layer
+from layer_support import assert_near, reference_mlp
+from support import ROOT, Target, python, torchrun, with_gradients
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.S)
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="its FSDP2 sums over gloo")
@@ -33,6 +36,37 @@ def test_the_training_example_learns_under_torchrun(tmp_path):
 @pytest.mark.gpu
 def test_one_rank_over_nccl(tmp_path):
     torchrun(1, "tests/distributed/distributed_ranks.py", tmp_path / "none", "cuda")
+
+
+@pytest.mark.gpu
+def test_four_and_two_processes_share_one_gpu_through_their_inboxes(tmp_path):
+    for ranks in (4, 2):
+        torchrun(ranks, "tests/distributed/inbox_ranks.py", tmp_path / "checkpoint")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "hidden"), [(1, 64), (3, 35), (8, 256)])
+@pytest.mark.parametrize("max_tokens", [None, 300])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_any_number_of_ranks_in_turn(ranks, hidden, max_tokens, dtype):
+    target, counts = Target(None, "cuda", dtype), [300, 0, 17, 1, 64, 5, 2, 90][:ranks]
+    ids = torch.randint(-1, 25, (sum(counts), 3), device="cuda")
+    by_token = [target.randn(len(ids), hidden), target.randn(len(ids), 3)]
+    stacks = [target.randn(24, 80, hidden, scale=0.1), target.randn(24, hidden, 40, scale=0.1)]
+    expected, grad = with_gradients(lambda x, *rest: moe(x, ids, *rest), by_token + stacks)
+    turns = InTurn(ranks, max_tokens)
+
+    def step(rank):
+        own_ids, own_grad, *own = (x.split(counts)[rank] for x in (ids, grad, *by_token))
+
+        def run(x, weights, up, down):
+            layer = Layer(x, up, down, None, None, weights, ids=own_ids)
+            return turns.shardings[rank].moe(layer, "swiglu", None)
+
+        return with_gradients(run, own + [x.chunk(ranks)[rank] for x in stacks], own_grad)[0]
+
+    *found, up, down = map(torch.cat, zip(*turns.run(step), strict=True))
+    assert_near([*found, up * ranks, down * ranks], expected)
 
 
 def test_the_example_in_the_docs_runs(tmp_path):

@@ -159,7 +159,12 @@ else:
             expected[f"grouped_gemm.gmm(a, b, torch.tensor({values}), backend={backend!r})"] = (
                 "stopped"
             )
-    for slots in (1, 400):  # each of the two sorts
+    for starts in ([0, 1], [0, 3]):  # groups that overlap, and one past the end
+        expected[f"grouped_gemm.gmm(a, b, torch.tensor([2, 4]), starts=torch.tensor({starts}))"] = (
+            "stopped"
+        )
+    expected["grouped_gemm.gmm(a.view(2, 3, 8), b, torch.tensor([2, 4]))"] = "stopped"
+    for slots in (1, 400, 90_000):  # each of the three sorts
         ids = f"torch.full((6, {slots}), 3)"
         expected[f"grouped_gemm.moe(a, {ids}, {ids}.float(), b, b, activation='relu')"] = "stopped"
     ids = "torch.full((1, 2), 3)"  # and the kernels for few slots

@@ -279,14 +279,27 @@ def test_one_token_follows_the_recipe_in_two_launches(target, kind, size, steps)
 @on_hopper
 @pytest.mark.parametrize(("n", "k"), [(40, 70_001), (9000, 24), (2100, 2100)])
 def test_lines_longer_than_a_block_holds_follow_the_recipe(target, n, k):
-    def sparse(width):
-        """Long sums would bring in the tensor cores' own error."""
-        return target.randn(5, width) * (torch.rand(5, width, device="cuda") < 200 / width)
-
-    a, b, grad = sparse(k), target.randn(2, n, k, scale=0.1), sparse(n)
+    a, b, grad = target.randn(5, k), target.randn(2, n, k, scale=0.1), torch.ones(5, n).cuda()
     a[1, -1], a[2, 0], b[0, -1, -1], b[1, 0, 0] = 300, -70, 9, 9
     run = partial(gmm, b=b, batch_sizes=target.sizes([2, 3]), trans_b=True, precision="fp8")
     ours, right = (
         with_gradients(partial(run, backend=x), [a], grad)[0] for x in ("hopper", "torch")
     )
     assert max(map(error, ours, right)) < 0.015
+
+
+@each_backend
+@pytest.mark.parametrize("group_size", [None, 128])
+@pytest.mark.parametrize("k", [512, 7168, 16_384])
+@pytest.mark.parametrize("data", ["positive", "negative", "after a giant", "of every size"])
+def test_sums_of_one_sign_are_within_two_percent(target, group_size, k, data):
+    """A giant comes first in each 128. Beside it, the MMAs cut off all of the other terms."""
+    a, b = (1 + torch.rand(*shape, device=target.device) for shape in [(300, k), (2, 72, k)])
+    if data == "after a giant":
+        a.fill_(1.875)[:, ::128], b.fill_(1)[..., ::128] = 128, 128
+    elif data == "of every size":
+        a, b = ((3 * torch.randn_like(x)).exp() for x in (a, b))
+    a, weight = (-a if data == "negative" else a).to(BF16), quantize(b, "fp8", group_size)
+    y = in_fp8(target, gmm, a, weight, target.sizes([259, 41]), trans_b=True, out_dtype=FP32)
+    exact = reference_gmm(rounded(a), weight.dequantize(FP32).double(), [259, 41], "trans_b")
+    assert (y / exact - 1).abs().max() < (0.02 if data == "after a giant" else 0.005)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from grouped_gemm import gmm, keep_fp8_weights, mlp, moe, quantize
 from grouped_gemm.backends import fp8
+from grouped_gemm.quant.formats import cast_lines
 from layer_support import SIZES, E, assert_near, keywords, reference_moe, routing, swiglu, weights
 from support import (
     BF16,
@@ -130,6 +131,35 @@ def test_they_are_never_rounded_to_fp8_again(device, tokens, activation):
     assert (y[:, 0] == 0.0625).all()
 
 
+@each_device
+@each_kind
+@pytest.mark.parametrize("group_size", [None, 128])
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_an_fp8_product_takes_them_as_they_are(device, kind, group_size, activation, steps):
+    target, sizes = CPU._replace(device=device), [400, 0, 33, 192]
+    x, scales, exact = arrive(target, E, 400, K, kind=kind)
+    up = quantize(target.randn(E, 144, K, scale=0.1), "fp8", group_size)
+    options = {"activation": activation, "precision": "fp8", "zero_unused": False}
+    y = gmm(x, up, target.sizes(sizes), trans_b=True, a_scales=scales, **options)
+    assert "fp8.widen_rows" not in steps
+    for result, rows, weight, size in zip(y, exact, up.dequantize(FP32), sizes, strict=True):
+        expected = rows[:size] @ weight.double().T
+        assert_near([result[:size]], [swiglu(expected) if activation else expected])
+
+
+@each_device
+@pytest.mark.parametrize("tokens", [40, 700])
+@pytest.mark.parametrize("spans", [1, 3])
+@pytest.mark.parametrize("intermediate", [64, 640])
+def test_rows_that_were_cast_outside_give_the_same_layer(device, tokens, spans, intermediate):
+    target = CPU._replace(device=device)
+    x, (ids, w) = target.randn(tokens, K), routing(target, tokens, 2)
+    stacks = weights(target, hidden=K, intermediate=intermediate)[:2]
+    rows, scales = cast_lines(x)
+    y = moe(rows, ids, w, *stacks, x_scales=scales.expand(-1, spans), precision="fp8")
+    assert_same(y, moe(x, ids, w, *stacks, precision="fp8"))
+
+
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "fp8"])
 @pytest.mark.parametrize(
     ("given", "dtype"),
@@ -156,14 +186,14 @@ def test_autocast_sets_the_type_through_the_weights():
     assert_same([y], [moe(x, ids, w, up.half(), down.half(), x_scales=scales)])
 
 
-def test_a_scope_keeps_the_copy_of_down(monkeypatch):
+def test_a_scope_keeps_the_copies_of_both_weights(monkeypatch):
     (x, scales, _), (ids, w) = arrive(CPU, 9, K), routing(CPU, 9, 2)
     up, down = map(torch.nn.Parameter, weights(CPU, hidden=K)[:2])
     cast, shapes = fp8._cast_weight, []
     monkeypatch.setattr(fp8, "_cast_weight", lambda *x: (shapes.append(x[0].shape), cast(*x)))
     with torch.no_grad(), keep_fp8_weights():
         first, second = (moe(x, ids, w, up, down, x_scales=scales, precision="fp8") for _ in "12")
-    assert shapes == [down.shape]
+    assert shapes == [up.shape, down.shape]
     assert_same([first], [second])
 
 

@@ -9,11 +9,3 @@ extern "C" int fp8_depth_at(int place) { return depth_at(place); }
 extern "C" void fp8_line_scales(const uint32_t* peaks, int count, LineScale* results) {
   for (int i = 0; i < count; ++i) results[i] = LineScale::of(peaks[i]);
 }
-
-// The sum of terms[i] * scales[i], as the mainloop forms it.
-extern "C" float fp8_sum_of_blocks(const float* terms, const float* scales, int count) {
-  RunningScale running;
-  float sum = 0;
-  for (int i = 0; i < count; ++i) sum = sum * running.advance(scales[i]) + terms[i];
-  return sum * running.unit();
-}

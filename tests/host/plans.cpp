@@ -8,7 +8,7 @@ using namespace grouped_gemm;
 extern "C" int tile_shared_bytes() { return sm80::kTile.shared_bytes(); }
 
 extern "C" void problem_list(int experts, int columns, int trans_a, int* result) {
-  const sm80::ProblemList list(experts, columns, trans_a);
+  const sm80::ProblemList list(experts + !trans_a, columns);
   result[0] = list.band_columns;
   result[1] = list.bands;
   result[2] = list.count();

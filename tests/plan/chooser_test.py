@@ -348,7 +348,8 @@ def test_of_rows_that_arrive_in_fp8_only_the_activation_is_cast(tokens):
     stacks = quantize(meta(8, 1024, 256), "fp8"), quantize(meta(8, 256, 512), "fp8")
     options = {"x_scales": meta(tokens, 2), "precision": "fp8"}
     (forward,) = plans(gpu(90), lambda: moe(x, routing, meta(tokens, 2), *stacks, **options))
-    assert [x for x in names(forward) if "fp8" in x] == ["fp8.cast_rows", "hopper.fp8_product"]
+    expected = ["fp8.order_rows", "hopper.fp8_activate", "fp8.cast_rows", "hopper.fp8_product"]
+    assert [x for x in names(forward) if "fp8" in x] == expected
 
 
 @pytest.mark.parametrize("tokens", [16, 4096])

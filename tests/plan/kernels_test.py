@@ -7,7 +7,7 @@ from itertools import chain
 import pytest
 import torch
 
-from grouped_gemm import gmm, linear, mlp, moe, nn, quantize, runtime
+from grouped_gemm import autograd, gmm, linear, mlp, moe, nn, plan, quantize, runtime
 from grouped_gemm.backends import DENSE_KERNELS, KERNELS, default_kernels, make_program
 from grouped_gemm.plan._runner import Runner
 from grouped_gemm.steps import Launch, Rows, Value, Weights
@@ -100,13 +100,27 @@ def large_dense_mlp():
     return mlp(x, up, down, up_bias=bias, activation="gelu_tanh")
 
 
+def inbox_steps():
+    """Sharded experts run these with no op around each."""
+    ids, places = (torch.empty(9, 2, dtype=torch.int32, device="meta") for _ in range(2))
+    x, tag, inboxes = ids.float(), ids.long()[0, 0], ids.long()[0]
+    for schedule, tensors, options in [
+        (plan.SEND_NOTES, (ids, x, tag, inboxes), plan.NoteOptions(0, 16, 4, False)),
+        (plan.READ_NOTES, (ids, x, tag, inboxes), plan.NoteOptions(0, 16, 4, True)),
+        (plan.PUSH, (x, places, inboxes), plan.PushOptions(0, 16, 256)),
+        (plan.TAKE, (places, x), plan.TakeOptions(0.5)),
+    ]:
+        plan.find(schedule, tensors, options, keep=False)
+    return autograd.cast_rows(x.new_empty(9, 32, dtype=BF16), None)[1]
+
+
 @compiled
 def test_every_launch_gives_its_launcher_what_it_takes():
     """The compiled module checks that as it makes a program."""
     torch.use_deterministic_algorithms(False)
     seen = set()
     calls = (([90, 90, 90, 80, 100, 90, 70][seed % 7], random_call(seed)) for seed in range(2000))
-    for sm, call in chain(calls, [(90, large_dense_mlp)]):
+    for sm, call in chain(calls, [(90, large_dense_mlp), (90, inbox_steps)]):
         for each in plans(gpu(sm), call):
             Runner(each)
             seen |= {step.name for step in each.instructions()}

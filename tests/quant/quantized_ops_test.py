@@ -395,6 +395,17 @@ def test_a_plan_fits_its_gpu(host_code, groups, rows, n, k, bits, gpu):
     assert 4 * width * 36 * 4 <= shared_bytes <= (GPUS[gpu][1] - 1) * 1024  # the epilogue's sums
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [8, 32, 64, 4096])
+def test_two_blocks_share_100_kb(host_code, bits, rows):
+    *_, shared_bytes = plan(host_code, 1, rows, 14_336, 4096, bits, "RTX 4090")
+    assert 2 * (shared_bytes + 1024) <= 100 * 1024 or (bits, rows >= 64) == (8, True)
+
+
+def test_k_is_split_in_100_kb_too(host_code):
+    assert plan(host_code, 1, 32, 4096, 4096, gpu="RTX 4090")[1] > 1
+
+
 def test_k_is_split_only_to_fill_the_gpu(host_code):
     assert plan(host_code, 1, 1, 4096, 4096)[:2] == (8, 4)
     assert plan(host_code, 1, 1, 4096, 128)[:2] == (8, 1)

@@ -29,6 +29,7 @@ class Counting(TorchFunctionMode):
 def test_every_name_has_a_test():
     own = {name for name in vars(private) if not name.startswith("_")}
     imported = {"operator", "os", "Callable", "torch", "Tensor", "forward_ad", "function"}
+    imported |= {"importlib", "Any"}
     assert own - imported == set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
 
 
@@ -209,12 +210,26 @@ torch.distributed.init_process_group("gloo")
 name = torch.distributed.group.WORLD.group_name
 gathered = torch.ops._c10d_functional.all_gather_into_tensor(torch.arange(2), 1, name)
 print(private.wait(gathered).tolist())
+print(private.time_limit(torch.distributed.group.WORLD, torch.device("cpu")))
+"""
+SYMMETRIC = """
+assert private.has_symmetric_memory(device := torch.device("cuda", 0))
+memory, handle = private.symmetric_bytes(512, device, torch.distributed.group.WORLD)
+handle.barrier(0, 1000)
+print(memory.fill_(1).sum().item(), 0 <= memory.data_ptr() - handle.buffer_ptrs[0] < 2**21)
 """
 
 
-def test_a_collective_is_waited_for(tmp_path):
+def test_a_collective_is_waited_for_within_its_groups_time_limit(tmp_path):
     (tmp_path / "rank.py").write_text(COLLECTIVE)
-    assert torchrun(1, tmp_path / "rank.py").splitlines()[-1] == "[0, 1]"
+    assert torchrun(1, tmp_path / "rank.py").splitlines()[-2:] == ["[0, 1]", "1800.0"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="sharded experts then use all-to-all")
+def test_symmetric_memory(tmp_path):
+    (tmp_path / "rank.py").write_text(COLLECTIVE + SYMMETRIC)
+    assert torchrun(1, tmp_path / "rank.py").splitlines()[-1] == "512 True"
 
 
 def test_the_type_of_an_op():

@@ -2,7 +2,7 @@
 // a line in registers while it finds the peak. Of a longer line, it reads the rest again.
 //
 // A kind of Lines has kAcross teams side by side, in neighbouring lanes. A thread holds kRuns runs
-// of each of kLines lines.
+// of each of kLines lines. find(i) is the i-th line that is to be cast, or else past the last.
 #pragma once
 
 #include "cutlass_extensions/fp8/run.cuh"
@@ -17,23 +17,29 @@ template <class Lines>                     // which then hold 128 KB, half of an
 inline constexpr int kMostThreads = 4096 / (Lines::kLines * Lines::kRuns);
 
 // Tokens. With `rows`, each one's scale goes to the sorted rows of its slots, and with `gathers` so
-// do its values. Those are contiguous, in whole runs.
+// do its values. Those are contiguous, in whole runs. With KeepsOrder, they are not yet for the MMAs.
+template <bool KeepsOrder>
 struct Rows {
   static constexpr int kAcross = 1, kLines = 1, kRuns = 4;
   Stack tokens, rows, values;
   float* scales;
   bool gathers;
+  UsedRows used;
 
   GG_HOST_DEVICE int matrices() const { return 1; }
   GG_HOST_DEVICE int lines() const { return tokens.rows; }
   GG_HOST_DEVICE int runs() const { return values.columns / kRun; }
+  __device__ int find(int index) const {
+    return index < used.count(lines()) ? used[index] : lines();
+  }
 
   __device__ __forceinline__ void load(int, int line, int run, Run* to) const {
     *to = Run::load(static_cast<const uint16_t*>(tokens.data) + line * tokens.row_stride,
                     run * kRun, tokens.columns);
   }
 
-  __device__ __forceinline__ void store(int, int line, int run, const uint4& bytes) const {
+  __device__ __forceinline__ void store(int, int line, int run, uint4 bytes) const {
+    if (KeepsOrder) bytes = in_first_order(bytes);
     each_row(line, gathers, [&](int row) {
       static_cast<uint4*>(values.data)[int64_t{row} * runs() + run] = bytes;
     });
@@ -66,6 +72,7 @@ struct Weight {
   GG_HOST_DEVICE int matrices() const { return values.count; }
   GG_HOST_DEVICE int lines() const { return values.rows * kStrip; }
   GG_HOST_DEVICE int runs() const { return values.columns * sizeof(int) / (kStrip * kRun); }
+  __device__ int find(int index) const { return index; }
 
   __device__ __forceinline__ void load(int matrix, int line, int run, Run* to) const {
     const uint16_t* from = static_cast<const uint16_t*>(lies.data) + matrix * lies.stride;
@@ -126,13 +133,13 @@ __global__ void __launch_bounds__(kMostThreads<Lines>)
   const int own = (threadIdx.x / span * kAcross + threadIdx.x % kAcross) * kLines;
   // The last lines come first: the kernel before this one has left them in L2.
   const int block = gridDim.x - 1 - blockIdx.x, matrix = block / teams.blocks_each;
-  const int line = (block - matrix * teams.blocks_each) * teams.block_lines + own;
-  const int runs = line < lines.lines() ? lines.runs() : 0, step = teams.size * kRuns;
   if (span > 32) {
     if (threadIdx.x < teams.block_lines) peaks[threadIdx.x] = 0;
     __syncthreads();
   }
   follow_earlier_kernels();
+  const int line = lines.find((block - matrix * teams.blocks_each) * teams.block_lines + own);
+  const int runs = line < lines.lines() ? lines.runs() : 0, step = teams.size * kRuns;
 
   Run held[kRuns][kLines];
   auto load = [&](int first) {
@@ -163,8 +170,11 @@ __global__ void __launch_bounds__(kMostThreads<Lines>)
   if (span > 32) __syncthreads();
   LineScale scales[kLines];
 #pragma unroll
-  for (int i = 0; i < kLines; ++i)
+  for (int i = 0; i < kLines; ++i) {
     scales[i] = scale_of<Element>(span > 32 ? peaks[own + i] : most[i]);
+    if (member == 0 && runs > 0)
+      lines.store_scale(matrix, line + i, __uint_as_float(scales[i].scale));
+  }
 
 #pragma unroll 1
   for (first -= step; first >= 0; first -= step) {
@@ -176,11 +186,6 @@ __global__ void __launch_bounds__(kMostThreads<Lines>)
                   held[i / kLines][i % kLines].template encode<Element>(scales[i % kLines]));
     }
     if (first >= step) load(first - step);
-  }
-#pragma unroll
-  for (int i = 0; i < kLines; ++i) {
-    if (member == 0 && runs > 0)
-      lines.store_scale(matrix, line + i, __uint_as_float(scales[i].scale));
   }
 }
 

@@ -8,18 +8,21 @@
 
 namespace grouped_gemm::fp8 {
 
-// Element is the type of the bias and of an epilogue's tensors. With Blocks, the weights have a
-// scale for each stage, and without it one for all of the depth.
-template <class Element, class Output, bool Blocks, Operand gathered = Operand::kNone>
-struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered> {
+// Element is the type of the bias and of an epilogue's tensors. With Spans, the rows have a scale
+// for each stage, and without it one for all of the depth.
+template <class Element, class Output, Operand gathered = Operand::kNone, bool Spans = false>
+struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, Format::kFp8> {
   using Factor = cutlass::float_e4m3_t;
-  static constexpr bool kBlocks = Blocks;
+  static constexpr bool kSpans = Spans, kSplits = false;
   static constexpr int kStageDepth = kLineBytes;
   static_assert(kStageDepth == kBlock);
-  static constexpr int kMaxWidth = gathered == Operand::kNone ? kWidestTile : 160;  // or it spills
-  GG_HOST_DEVICE static int max_width() { return kMaxWidth; }
+  static constexpr int kMaxWidth = Spans || Config::kGatherWarps ? kWidestTile : 256;
+  static constexpr bool kNarrows = kMaxWidth > kWidestTile;
+  GG_HOST_DEVICE int max_width() const { return kNarrows ? this->widest : kMaxWidth; }
+  // A wider tile is multiplied in halves, since each has a second accumulator.
+  static constexpr int kWidestPart = Spans ? 128 : Config::kGatherWarps ? 160 : 192;
 
-  static constexpr int kFeatureBytes = Config::kSlabs * kSlabBytes + Blocks * 1024;
+  static constexpr int kFeatureBytes = Config::kSlabs * kSlabBytes + 1024;
   static constexpr int kStages = 200 * 1024 / (kFeatureBytes + kMaxWidth * kLineBytes);
 };
 
@@ -30,20 +33,20 @@ struct Features {
   // What lies in a stage.
   struct Stage {
     char values[Config::kSlabs][kRuns][kSlab][kRun];
-    float scales[Config::kSlabs][kSlab];  // only with blocks
+    float scales[Config::kSlabs][kSlab];
   };
-  static constexpr int kBytes = sizeof(Stage) - (Config::kBlocks ? 0 : sizeof(Stage::scales));
-  static_assert(kBytes <= Config::kFeatureBytes);
+  static_assert(sizeof(Stage) <= Config::kFeatureBytes);
 
   struct Params {
     CUtensorMap values;  // {a strip's run, strips, runs, matrices}
     CUtensorMap scales;  // {a strip's scales, strips, matrices, 1}
     SlabMap slabs;
-    QuantizedWeights weights;
+    int group_shift;
     const float* row_scales;
+    int row_stride;
   };
 
-  __device__ static int slab_bytes(const Params&) { return kBytes / Config::kSlabs; }
+  __device__ static int slab_bytes(const Params&) { return sizeof(Stage) / Config::kSlabs; }
 
   __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
                               int k) {
@@ -53,10 +56,8 @@ struct Features {
       const int strip = params.slabs.feature(tile, i) / kStrip;
       cute::SM90_TMA_LOAD_4D::copy(&params.values, barrier, kCacheHint, stage.values[i], 0, strip,
                                    k / kRun, tile.group);
-      if constexpr (Config::kBlocks) {
-        cute::SM90_TMA_LOAD_4D::copy(&params.scales, barrier, kCacheHint, stage.scales[i],
-                                     k / kBlock * kStrip, strip, tile.group, 0);
-      }
+      cute::SM90_TMA_LOAD_4D::copy(&params.scales, barrier, kCacheHint, stage.scales[i],
+                                   (k >> params.group_shift) * kStrip, strip, tile.group, 0);
     }
   }
 };

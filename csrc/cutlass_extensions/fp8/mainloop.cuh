@@ -1,4 +1,6 @@
-// The mainloop on FP8 MMAs, whose scales apply to the sums.
+// The mainloop on FP8 MMAs. They keep only about 14 bits of a sum, and cut off the rest. So each
+// stage has sums of its own, which are scaled and added in fp32, as DeepSeek-V3's report describes.
+// One consumer adds while the other multiplies.
 #pragma once
 
 #include "cutlass_extensions/fp8/features.cuh"
@@ -11,120 +13,99 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Base = Mainloop<Config, Loader, Gatherer>;
   using Pipe = typename Base::Pipe;
 
+  // The consumers take no turns, so nothing is called when the tile is nearly done.
   template <class Acc, class F>
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
-                                                  Pipe pipeline, const Tile& tile, Acc& acc,
-                                                  F nearly_done) {
-    const typename Weights::Params& weights = params.loader.features;
-    // A lane holds every 32nd column's scale, and that of one of its warp's features. They load
-    // under the MMAs.
-    float by_column[Acc::kWidth / 32] = {}, own_feature = 0;
-    if (tile.depth > 0) {
+                                                  Pipe pipeline, const Tile& tile, Acc& acc, F) {
+    static_assert(Acc::kSlabs == 1);
+    constexpr int kParts = Acc::kWidth > Config::kWidestPart ? 2 : 1;
+    using Sums = Accumulator<1, Acc::kWidth / kParts>;
+    const int steps = divide_up(tile.depth, Config::kStageDepth);
+    acc.for_each([](float& value, int, int) { value = 0; });
+    if (steps == 0) return;
+
+    RowScales<Acc::kWidth> rows;
+    if constexpr (!Config::kSpans) rows.load(params.loader.features, tile, 0);
+    Sums sums;
+    sums.for_each([](float& value, int, int) { value = 0; });
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if constexpr (Config::kSpans) rows.load(params.loader.features, tile, step);
+      pipeline.wait();
+      const auto& stage =
+          *reinterpret_cast<const typename Weights::Stage*>(pipeline.stage().features);
+      const volatile float* scales = &stage.scales[Acc::block_slab(0)][thread_feature()];
+      const float by_feature[] = {scales[0], scales[8]};
 #pragma unroll
-      for (int i = 0; i < Acc::kWidth / 32; ++i) {
-        const int row = tile.start + lesser(tile.column + 32 * i + lane(), tile.size - 1);
-        by_column[i] = weights.row_scales[row];
-      }
-    }
-    if (tile.depth > 0 && !Config::kBlocks) {
-      const int first =
-          lane() < kStrip ? weights.slabs.feature(tile, 0) : weights.slabs.feature(tile, 1);
-      const int64_t strip = weights.weights.strip(tile.group, (first + thread_feature()) / kStrip);
-      own_feature =
-          reinterpret_cast<const float*>(weights.weights.scales)[strip * kStrip + lane() % kStrip];
-    }
-    float by_feature[Acc::kSlabs][2];
-    if constexpr (Config::kBlocks) {
-      multiply_blocks(pipeline, tile, acc, by_feature, nearly_done);
-    } else {
-      Base::multiply(params, pipeline, {tile, Acc::kSlabs}, acc, nearly_done);
-    }
+      for (int part = 0; part < kParts; ++part) {
+        sum_stage(pipeline.stage(), part * Sums::kWidth, sums);
+        if (part == kParts - 1) pipeline.release(pipeline.index());
+        float* totals = &acc.values[0][part * Sums::kValues];
+        if constexpr (Config::kSpans) rows.apply(part * Sums::kWidth, sums);
 #pragma unroll
-    for (int i = 0; i < (Config::kBlocks ? 0 : 2 * Acc::kSlabs); ++i) {
-      by_feature[i / 2][i % 2] = __shfl_sync(~0u, own_feature, 8 * i + lane() / 4);
-    }
-#pragma unroll
-    for (int j = 0; j < Acc::kWidth / 8; ++j) {
-#pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const float row = __shfl_sync(~0u, by_column[j / 4], j % 4 * 8 + thread_column() + c);
-#pragma unroll
-        for (int i = 0; i < 2 * Acc::kSlabs; ++i) {
-          acc.values[i / 2][4 * j + i % 2 * 2 + c] *= row * by_feature[i / 2][i % 2];
+        for (int i = 0; i < Sums::kValues; ++i) {
+          totals[i] += sums.values[0][i] * by_feature[i / 2 % 2];
+          cute::warpgroup_fence_operand(totals[i]);
         }
       }
+      pipeline.advance();
     }
+    if constexpr (!Config::kSpans) rows.apply(0, acc);
   }
 
  private:
   using Weights = Features<Config>;
 
-  __device__ static int lane() { return threadIdx.x % 32; }
+  // The scales of a tile's columns. A lane holds every 32nd, and they load under the MMAs.
+  template <int Width>
+  struct RowScales {
+    float own[Width / 32];
 
-  // One slab moves on to the stage's scales, as in FBGEMM, while the other's MMAs run. Gives the
-  // units in which the sums end.
-  template <class Acc, class F>
-  __device__ __forceinline__ static void multiply_blocks(Pipe pipeline, const Tile& tile, Acc& acc,
-                                                         float (&units)[Acc::kSlabs][2],
-                                                         F nearly_done) {
-    acc.for_each([](float& value, int, int) { value = 0; });
-    acc.fence();
-    RunningScale running[Acc::kSlabs][2];
-    int left = divide_up(tile.depth, Config::kStageDepth);
-    if (left == 0) nearly_done();
-
-    // ptxas serialises the MMAs unless all have ended when a loop turns, so a turn has several
-    // stages.
-    auto turns_of = [&](auto stages) __attribute__((always_inline)) {
-#pragma unroll 1
-      while (left >= stages) {
-        int held = 0;
+    __device__ __forceinline__ void load(const typename Weights::Params& from, const Tile& tile,
+                                         int span) {
 #pragma unroll
-        for (int i = 0; i < stages; ++i) {
-          pipeline.wait();
-          if (--left == 0 && i == stages - 1) nearly_done();
-#pragma unroll
-          for (int slab = 0; slab < Acc::kSlabs; ++slab) {
-            const auto& stage =
-                *reinterpret_cast<const typename Weights::Stage*>(pipeline.stage().features);
-            const float* scales = &stage.scales[slab][thread_feature()];
-            const float factors[] = {running[slab][0].advance(scales[0]),
-                                     running[slab][1].advance(scales[8])};
-            if (i > 0) cute::warpgroup_wait<1>();
-            if (i > 0 && slab == Acc::kSlabs - 1) pipeline.release(held);
-            rescale(acc.values[slab], factors);
-            cute::warpgroup_arrive();
-#pragma unroll
-            for (int slice = 0; slice < Base::kSlices; ++slice) {
-              Base::mma(pipeline.stage(), slab, slice, acc);
-            }
-            cute::warpgroup_commit_batch();
-            // Without this, ptxas would wait for this slab's MMAs before the next one's rescaling.
-            if (i == 0 && slab == 0) cute::warpgroup_wait<1>();
-          }
-          held = pipeline.index();
-          pipeline.advance();
-        }
-        cute::warpgroup_wait<0>();
-        acc.fence();
-        pipeline.release(held);
+      for (int i = 0; i < Width / 32; ++i) {
+        const int column = tile.column + 32 * i + threadIdx.x % 32;
+        const int64_t row = tile.start + lesser(column, tile.size - 1);
+        own[i] = from.row_scales[row * (Config::kSpans ? from.row_stride : 1) + span];
       }
-    };
-    turns_of(cute::Int<4>{});
-    turns_of(cute::Int<1>{});
+    }
+
+    // To sums that start at that column.
+    template <class Sums>
+    __device__ __forceinline__ void apply(int first, Sums& sums) const {
 #pragma unroll
-    for (int i = 0; i < 2 * Acc::kSlabs; ++i) units[i / 2][i % 2] = running[i / 2][i % 2].unit();
+      for (int i = 0; i < Sums::kWidth / 4; ++i) {
+        const int column = first + i / 2 * 8 + i % 2;
+        const float scale = __shfl_sync(~0u, own[column / 32], column % 32 + thread_column());
+        sums.values[0][i / 2 * 4 + i % 2] *= scale;
+        sums.values[0][i / 2 * 4 + i % 2 + 2] *= scale;
+      }
+    }
+  };
+
+  // Sets `sums` to the stage's product, for the columns from `first` on.
+  template <class Sums>
+  __device__ __forceinline__ static void sum_stage(const typename Pipe::Stage& stage, int first,
+                                                   Sums& sums) {
+    sums.fence();
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < Base::kSlices; ++slice) {
+      Base::mma(describe_runs(stage.features + Sums::block_slab(0) * kSlabBytes, slice),
+                Base::describe_columns(stage, slice, first), sums.values[0], slice > 0);
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    sums.fence();
   }
 
-  template <int Count>
-  __device__ __forceinline__ static void rescale(float (&values)[Count],
-                                                 const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      cute::warpgroup_fence_operand(values[i]);
-      values[i] *= factors[i / 2 % 2];
-      cute::warpgroup_fence_operand(values[i]);
-    }
+  // A slab of weights is [runs, 64 features, 16 bytes], with no swizzle.
+  __device__ __forceinline__ static uint64_t describe_runs(const char* slab, int slice) {
+    cute::GmmaDescriptor fixed;
+    fixed.bitfield.stride_byte_offset_ = 8;       // to the next 8 features, in units of 16 bytes
+    fixed.bitfield.leading_byte_offset_ = kSlab;  // to the next run
+    return Base::placed(fixed, slab, slice * kSlab * Base::kSliceBytes);
   }
 };
 

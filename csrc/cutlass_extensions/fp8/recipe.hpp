@@ -30,28 +30,4 @@ struct LineScale {
   }
 };
 
-// Sums over blocks stay in one accumulator, in units of the latest block's scale.
-class RunningScale {
- public:
-  // Moves on to a block, and returns what the sums so far must be multiplied by.
-  GG_HOST_DEVICE float advance(float scale) {
-    // So that the sums cannot overflow. A smaller block is lost in their rounding anyway.
-    least_ = greater(least_, scale * 0x1p-40f);
-    const float before = unit_;
-    unit_ = greater(scale, least_);
-#ifdef __CUDA_ARCH__
-    return __fdividef(before, unit_);  // a true division is a call, which would serialise the MMAs
-#else
-    return before / unit_;
-#endif
-  }
-
-  GG_HOST_DEVICE float unit() const { return unit_; }
-
- private:
-  GG_HOST_DEVICE static float greater(float x, float y) { return x > y ? x : y; }
-
-  float unit_ = 0, least_ = 0x1p-126f;
-};
-
 }  // namespace grouped_gemm::fp8

@@ -45,6 +45,13 @@ __device__ uint32_t round_pair(uint32_t pair, const LineScale& scale) {
   return reinterpret_cast<const uint32_t&>(rounded);
 }
 
+// Undoes the order of depth_at.
+__device__ inline uint4 in_first_order(const uint4& run) {
+  constexpr int kEven = 0x6420, kOdd = 0x7531;
+  return {__byte_perm(run.x, run.y, kEven), __byte_perm(run.z, run.w, kEven),
+          __byte_perm(run.x, run.y, kOdd), __byte_perm(run.z, run.w, kOdd)};
+}
+
 // kRun consecutive values of a line.
 struct Run {
   uint32_t pairs[kRun / 2];

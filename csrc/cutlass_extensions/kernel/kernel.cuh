@@ -9,6 +9,7 @@
 #include "cutlass_extensions/kernel/turns.cuh"
 #include "cutlass_extensions/kernel/widths.cuh"
 #include "cutlass_extensions/mainloop/accumulator.cuh"
+#include "cutlass_extensions/overlap.cuh"
 
 namespace grouped_gemm {
 
@@ -44,6 +45,7 @@ struct Kernel {
     }
     __syncwarp();
     cute::cluster_sync();
+    follow_earlier_kernels();
 
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < 4) {

@@ -93,49 +93,21 @@ struct Mainloop {
   }
 
  protected:
+  // From that column on, which is a multiple of 8.
   __device__ __forceinline__ static uint64_t describe_columns(const typename Pipe::Stage& stage,
-                                                              int slice) {
-    return describe<kColumnMajor>(stage.columns, 0, slice);
+                                                              int slice, int first = 0) {
+    return describe<kColumnMajor>(stage.columns, first * kLineBytes, slice);
   }
 
-  // Starts the MMA of one slab and one slice of the stage's depth.
-  template <class Acc>
-  __device__ __forceinline__ static void mma(const typename Pipe::Stage& stage, int slab, int slice,
-                                             Acc& acc) {
-    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<Acc::kWidth>, cute::Int<kMmaDepth>>;
+  // Starts the MMA of one slab and one slice of the depth.
+  template <int Values>
+  __device__ __forceinline__ static void mma(uint64_t features, uint64_t columns,
+                                             float (&values)[Values], bool adds = true) {
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<2 * Values>, cute::Int<kMmaDepth>>;
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Factor, Factor, float, Shape,
                                                          kFeatureMajor, kColumnMajor>());
-    static_assert(sizeof(typename Op::CRegisters) == sizeof(acc.values[0]));
-    const uint64_t features = sizeof(Factor) == 1
-                                  ? describe_runs(stage.features, slab, slice)
-                                  : describe<kFeatureMajor>(stage.features, slab, slice);
-    fma<Op>(features, describe_columns(stage, slice), acc.values[slab],
-            std::make_index_sequence<Acc::kValues>{});
-  }
-
- private:
-  using Major = cute::SM90::GMMA::Major;
-  static constexpr Major kFeatureMajor = Config::kDepthMajorFeatures ? Major::K : Major::MN;
-  static constexpr Major kColumnMajor = Config::kRagged == Ragged::kRows ? Major::K : Major::MN;
-
-  // Describes a slice of an operand laid out as Pipeline::Stage says.
-  template <Major major>
-  __device__ __forceinline__ static uint64_t describe(const char* operand, int slab, int slice) {
-    cute::GmmaDescriptor fixed;
-    fixed.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-    fixed.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
-    fixed.bitfield.leading_byte_offset_ = major == Major::K ? 1 : kSlabBytes / 16;
-    const int step = major == Major::K ? kSliceBytes : kMmaDepth * kLineBytes;
-    return placed(fixed, operand, slab * kSlabBytes + slice * step);
-  }
-
-  // Likewise for FP8 weights, whose slab is [runs, 64 features, 16 bytes] with no swizzle.
-  __device__ __forceinline__ static uint64_t describe_runs(const char* operand, int slab,
-                                                           int slice) {
-    cute::GmmaDescriptor fixed;
-    fixed.bitfield.stride_byte_offset_ = 8;       // to the next 8 features, in units of 16 bytes
-    fixed.bitfield.leading_byte_offset_ = kSlab;  // to the next run
-    return placed(fixed, operand, slab * kSlabBytes + slice * kSlab * kSliceBytes);
+    static_assert(sizeof(typename Op::CRegisters) == sizeof(values));
+    fma<Op>(features, columns, values, adds, std::make_index_sequence<Values>{});
   }
 
   __device__ __forceinline__ static uint64_t placed(cute::GmmaDescriptor fixed, const char* operand,
@@ -145,17 +117,37 @@ struct Mainloop {
     return fixed;
   }
 
+ private:
+  using Major = cute::SM90::GMMA::Major;
+  static constexpr Major kFeatureMajor = Config::kDepthMajorFeatures ? Major::K : Major::MN;
+  static constexpr Major kColumnMajor = Config::kRagged == Ragged::kRows ? Major::K : Major::MN;
+
+  // Describes a slice of an operand laid out as Pipeline::Stage says.
+  template <Major major>
+  __device__ __forceinline__ static uint64_t describe(const char* operand, int offset, int slice) {
+    cute::GmmaDescriptor fixed;
+    fixed.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
+    fixed.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
+    fixed.bitfield.leading_byte_offset_ = major == Major::K ? 1 : kSlabBytes / 16;
+    const int step = major == Major::K ? kSliceBytes : kMmaDepth * kLineBytes;
+    return placed(fixed, operand, offset + slice * step);
+  }
+
   template <int Slabs, class Acc>
   __device__ __forceinline__ static void mmas(const typename Pipe::Stage& stage, int slice,
                                               Acc& acc) {
 #pragma unroll
-    for (int slab = 0; slab < Slabs; ++slab) mma(stage, slab, slice, acc);
+    for (int slab = 0; slab < Slabs; ++slab) {
+      mma(describe<kFeatureMajor>(stage.features, slab * kSlabBytes, slice),
+          describe_columns(stage, slice), acc.values[slab]);
+    }
   }
 
   template <class Op, size_t... I>
-  __device__ __forceinline__ static void fma(uint64_t a, uint64_t b, float* values,
+  __device__ __forceinline__ static void fma(uint64_t a, uint64_t b, float* values, bool adds,
                                              std::index_sequence<I...>) {
-    Op::fma(a, b, values[I]...);
+    using Scale = cute::SM90::GMMA::ScaleOut;
+    Op::fma(a, b, values[I]..., adds ? Scale::One : Scale::Zero);
   }
 };
 

@@ -13,21 +13,24 @@ namespace grouped_gemm {
 // side by side along the features, or `splits` of them share those strips and take turns along the
 // depth.
 struct WarpPlan {
-  static constexpr int kWarps = 4, kStages = 3, kStrips = 2, kPieces = 2;
+  static constexpr int kWarps = 4, kStages = 3, kStrips = 2;
   static constexpr int kWarpFeatures = kStrips * kStrip;
   static constexpr int kWidestTile = 64;
-  static constexpr int kNarrowTile = 32;  // wider ones have a kernel with more registers
-  GG_HOST_DEVICE static constexpr int resident_blocks(int width) {
-    return width <= kNarrowTile ? 4 : 2;
+  // There are two kernels. One takes narrow tiles, with two pieces of each strip in a stage. The
+  // other has more registers, for any tile, and stages of 64 of the depth.
+  static constexpr int kNarrowTile = 32;
+  GG_HOST_DEVICE static constexpr int resident_blocks(bool narrow) { return narrow ? 4 : 2; }
+  GG_HOST_DEVICE static constexpr int warp_depth(const Layout& layout, bool narrow) {
+    return narrow ? 2 * layout.piece_depth() : 64;
   }
 
-  // One warp's weights in a stage, with room for the scales and zero points of any format.
-  static constexpr int kRuns = kPieces * layout_of(Format::kInt4).piece_depth() / kRun;
-  struct Weights {
-    char values[kStrips][kPieces][kPieceBytes];
-    char scales[kStrips][kRuns * layout_of(Format::kInt4).group_bytes];
-    int8_t zeros[kStrips][kRuns][kStrip];
-  };
+  // Of one warp's weights in a stage, with their scales and zero points.
+  GG_HOST_DEVICE static constexpr int warp_bytes(const Layout& layout, bool narrow) {
+    const int depth = warp_depth(layout, narrow);
+    const int bytes = depth / layout.piece_depth() * kPieceBytes +
+                      depth / layout.smallest_group * layout.group_bytes + depth / kRun * kStrip;
+    return divide_up(kStrips * bytes, 32) * 32;  // so that the tokens after four start on 128
+  }
 
   // For Tiling.
   static constexpr Ragged kRagged = Ragged::kRows;
@@ -40,15 +43,22 @@ struct WarpPlan {
   // Powers of two, because each block would otherwise spend microseconds on divisions.
   int width_shift = 3;  // 8, 16, 32 or 64
   int split_shift = 0;  // 1, 2 or 4
+  bool narrow = true;
 
   GG_HOST_DEVICE int splits() const { return 1 << split_shift; }
   GG_HOST_DEVICE int stage_depth(const Layout& layout) const {
-    return splits() * kPieces * layout.piece_depth();
+    return splits() * warp_depth(layout, narrow);
   }
   GG_HOST_DEVICE int stage_bytes(const Layout& layout) const {
-    return kWarps * sizeof(Weights) + max_width() * stage_depth(layout) * 2;
+    return kWarps * warp_bytes(layout, narrow) + max_width() * stage_depth(layout) * 2;
   }
-  int shared_bytes(const Layout& layout) const { return kStages * stage_bytes(layout); }
+
+  // The epilogue then has a line of sums for each warp and token, padded against bank conflicts.
+  static constexpr int kSumsLine = kWarpFeatures + 4;
+  int shared_bytes(const Layout& layout) const {
+    return std::max<int>(kStages * stage_bytes(layout),
+                         kWarps * max_width() * kSumsLine * sizeof(float));
+  }
 };
 
 struct Occupancy {
@@ -57,7 +67,15 @@ struct Occupancy {
 
   int blocks(const WarpPlan& plan, const Layout& layout) const {
     const int fit = shared_bytes / (plan.shared_bytes(layout) + 1024);
-    return sms * std::min(fit, WarpPlan::resident_blocks(plan.max_width()));
+    return sms * std::min(fit, WarpPlan::resident_blocks(plan.narrow));
+  }
+
+  // With the narrow kernel, unless that would leave a block alone on its SM.
+  WarpPlan plan(int width_shift, int split_shift, const Layout& layout) const {
+    const WarpPlan narrow{width_shift, split_shift};
+    const bool suits =
+        narrow.max_width() <= WarpPlan::kNarrowTile && blocks(narrow, layout) >= 2 * sms;
+    return {width_shift, split_shift, suits};
   }
 };
 
@@ -69,10 +87,10 @@ inline WarpPlan plan_warps(const Extents& shape, const Layout& layout, const Occ
   // A group that is wider than a tile unpacks its weights twice, so uneven ones get some room.
   const int spread = shape.groups == 1 ? 0 : std::ceil(3 * std::sqrt(mean));
   const int wanted = std::min(shape.rows, mean + spread);
-  WarpPlan plan;
+  WarpPlan plan = gpu.plan(WarpPlan{}.width_shift, 0, layout);
   while (plan.max_width() < std::min(wanted, WarpPlan::kWidestTile) &&
-         gpu.blocks({plan.width_shift + 1, 0}, layout) >= gpu.sms) {
-    ++plan.width_shift;
+         gpu.blocks(gpu.plan(plan.width_shift + 1, 0, layout), layout) >= gpu.sms) {
+    plan = gpu.plan(plan.width_shift + 1, 0, layout);
   }
 
   auto tiles = [&](const WarpPlan& p) {
@@ -87,10 +105,11 @@ inline WarpPlan plan_warps(const Extents& shape, const Layout& layout, const Occ
     return wave == gpu.blocks(p, layout) && tiles(p) > wave && tiles(p) < 4 * wave && steps >= 10;
   };
   while (true) {
-    if (const WarpPlan split{plan.width_shift, plan.split_shift + 1}; gains(plan, split)) {
+    const WarpPlan split = gpu.plan(plan.width_shift, plan.split_shift + 1, layout);
+    if (gains(plan, split)) {
       plan = split;
     } else if (plan.max_width() > 2 * WarpPlan::kWidthStep && tiles(plan) < gpu.sms * 3 / 4) {
-      --plan.width_shift;
+      plan = gpu.plan(plan.width_shift - 1, plan.split_shift, layout);
     } else {
       break;
     }

@@ -106,7 +106,7 @@ struct WarpEpilogue {
   }
 
  private:
-  static constexpr int kLine = WarpPlan::kWarpFeatures + 4;  // padded against bank conflicts
+  static constexpr int kLine = WarpPlan::kSumsLine;
 
   __device__ static float read(const void* matrix, bool inside, int64_t index) {
     return matrix && inside ? static_cast<float>(static_cast<const Element*>(matrix)[index]) : 0;

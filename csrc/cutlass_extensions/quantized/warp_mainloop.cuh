@@ -38,12 +38,20 @@ struct WarpSums {
   float values[WarpPlan::kStrips][Width / 8][4] = {};
 };
 
-template <class Element, Format format, int Width>
+template <class Element, Format format, bool Narrow, int Width>
 class WarpMainloop {
-  using Weights = WarpPlan::Weights;
   using Unpack = Unpacker<Element, format>;
-  static constexpr int kDepth = WarpPlan::kPieces * Unpack::kPieceDepth;  // of a warp, in a stage
-  static constexpr int kWarpBytes = WarpPlan::kPieces * kPieceBytes;      // of each of its strips
+  static constexpr int kDepth = WarpPlan::warp_depth(layout_of(format), Narrow);  // in a stage
+  static constexpr int kPieces = kDepth / Unpack::kPieceDepth;
+  static constexpr int kWarpBytes = kPieces * kPieceBytes;  // of each of its strips
+
+  struct alignas(32) Weights {
+    char values[WarpPlan::kStrips][kPieces][kPieceBytes];
+    char scales[WarpPlan::kStrips][kDepth / Unpack::kSmallestGroup * Unpack::kGroupBytes];
+    int8_t zeros[WarpPlan::kStrips][kDepth / kRun][kStrip];
+  };
+  static_assert(sizeof(Weights) == WarpPlan::warp_bytes(layout_of(format), Narrow));
+
   static constexpr int kThreads = 32 * WarpPlan::kWarps, kLinesAtOnce = kThreads / 8;
   static constexpr int kPasses = divide_up(Width, kLinesAtOnce);
   // A stage is the warps' weights, and then the tokens as swizzled slabs of 64 of the depth.
@@ -93,14 +101,14 @@ class WarpMainloop {
 
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ int stage_depth() const { return kDepth << plan_.split_shift; }
   __device__ static Weights& own(char* stage) {
     return reinterpret_cast<Weights*>(stage)[threadIdx.x / 32];
   }
 
   template <int GroupDepth>
   __device__ __forceinline__ void run(WarpSums<Width>& sums) {
-    const int step = plan_.stage_depth(layout_of(format)),
-              bytes = plan_.stage_bytes(layout_of(format));
+    const int step = stage_depth(), bytes = kTokensAt + 2 * plan_.max_width() * step;
     constexpr int kAhead = WarpPlan::kStages - 1;
     int filling = 0;
 #pragma unroll 1
@@ -131,7 +139,7 @@ class WarpMainloop {
 #pragma unroll
     for (int i = 0; i < WarpPlan::kStrips; ++i) {
 #pragma unroll
-      for (int piece = 0; piece < WarpPlan::kPieces; ++piece) {
+      for (int piece = 0; piece < kPieces; ++piece) {
         if (own_k + piece * Unpack::kPieceDepth >= weights_.depth) continue;
         copy(to.values[i][piece] + 16 * lane(), values_[i] + piece * kPieceBytes);
       }
@@ -150,7 +158,7 @@ class WarpMainloop {
 
     char* slab = stage + kTokensAt + swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
     if (!rows_[0]) return;
-    if (k + plan_.stage_depth(layout_of(format)) <= weights_.depth) {
+    if (k + stage_depth() <= weights_.depth) {
       load_tokens<true>(slab, k + threadIdx.x % 8 * 8);
     } else {
       load_tokens<false>(slab, k + threadIdx.x % 8 * 8);

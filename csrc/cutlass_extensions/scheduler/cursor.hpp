@@ -44,10 +44,13 @@ class Cursor {
   GG_HOST_DEVICE void scan() {
     const int group = scanned_ + Lanes::index();
     unsigned size = 0;
-    if (group < tiling_.groups) size = sizes_.data ? sizes_.saturated(group) : sizes_.whole;
+    const bool listed = group < (sizes_.starts ? tiling_.tiled_groups() : tiling_.groups);
+    if (listed) size = sizes_.data ? sizes_.saturated(group) : sizes_.whole;
+    const int given = listed && sizes_.starts ? sizes_.starts[group] : -1;
     start_ = first_row(size);
     rows_ = Lanes::broadcast(start_ + size, Lanes::kCount - 1);
-    size_ = group == tiling_.groups ? tiling_.rows - rows_ : size;
+    size_ = listed ? size : tiling_.rows - rows_;
+    if (given >= 0) start_ = given;
     const int count = group < tiling_.tiled_groups() ? tiling_.count(size_, sweep_) : 0;
     first_tile_ = tiles_ + Lanes::inclusive_sum(count) - count;
     tiles_ = Lanes::broadcast(first_tile_ + count, Lanes::kCount - 1);

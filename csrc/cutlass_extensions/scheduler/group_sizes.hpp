@@ -11,6 +11,9 @@ struct GroupSizes {
   const void* data;
   bool is_int64;
   int whole = 0;  // the size of the only group, if data is null
+  // Null if the groups are packed. Otherwise the gaps follow the groups, here and in `data`, and
+  // find_spans has checked them all.
+  const int* starts = nullptr;
 
   GG_HOST_DEVICE int64_t operator[](int group) const {
     if (!data) return whole;

@@ -18,7 +18,7 @@ enum class Ragged {
 };
 
 struct Tile {
-  int group;    // one past the last expert for the unused rows
+  int group;    // past the last expert for unused rows
   int start;    // the group's first row
   int size;     // the group's row count
   int feature;  // the first feature
@@ -38,7 +38,8 @@ struct Extents {
   int rows;      // of the ragged operands, unused rows included
   int features;  // of the output
   int shared;    // what all groups have in common: the depth (kRows) or the columns (kDepth)
-  bool skip_zero_tiles;  // they change nothing when the output accumulates
+  bool skip_zero_tiles;  // the output accumulates, or its unused rows stay unwritten
+  int gaps = 1;          // runs of unused rows
 };
 
 // Shape gives kRagged, kWidthStep, kBand, max_width() and tile_features(): see KernelConfig.
@@ -49,8 +50,10 @@ struct Tiling : Extents {
 
   static constexpr bool kRaggedRows = Shape::kRagged == Ragged::kRows;
 
-  // The unused rows form one more group, of depth 0, so that the same kernel zeroes them.
-  GG_HOST_DEVICE int tiled_groups() const { return groups + (kRaggedRows && !skip_zero_tiles); }
+  // Each gap is one more group, of depth 0, so that the same kernel zeroes it.
+  GG_HOST_DEVICE int tiled_groups() const {
+    return groups + (kRaggedRows && !skip_zero_tiles ? gaps : 0);
+  }
 
   // With a ragged depth, a long tile must not be left for the end. So the groups are walked several
   // times: first for those of over 8 times the mean size, then 3 times, then the mean, then the

@@ -131,8 +131,9 @@ void launch(const Problem& problem, const Gather& gather, const Arguments& from)
       stock, {static_cast<const char*>(tokens.data), gather.row_bytes(tokens), gather.top_k}};
 
   const Stack& out = problem.out;
-  const long long row_tiles = problem.trans_a ? out.count * divide_up(out.rows, kTile.rows)
-                                              : out.rows / kTile.rows + problem.groups() + 1;
+  const long long row_tiles = problem.trans_a
+                                  ? out.count * divide_up(out.rows, kTile.rows)
+                                  : out.rows / kTile.rows + problem.groups() + problem.gaps();
   const PersistentKernel kernel{
       reinterpret_cast<const void*>(cutlass_grouped_gemm<K, gathered != Gathered::kNone>), 1,
       K::kThreadCount, sizeof(typename K::SharedStorage)};

@@ -22,16 +22,13 @@ void product(const Step& step) {
   gmm(problem_of(step), gather_of(step), kernel_named(step.text("kernel")));
 }
 
-size_t list_bytes(const Step& step) {
-  const Problem problem = problem_of(step);
-  return ProblemList(problem.groups(), problem.out.columns, problem.trans_a).bytes();
-}
+size_t list_bytes(const Step& step) { return ProblemList(problem_of(step)).bytes(); }
 
 }  // namespace
 }  // namespace grouped_gemm::sm80
 
 grouped_gemm::Launchers grouped_gemm::cutlass_launchers() {
-  return {
-      {"cutlass.product",
-       {sm80::product, takes::kProduct + takes::kGather + "[#of_b] $kernel", sm80::list_bytes}}};
+  return {{"cutlass.product",
+           {sm80::product, takes::kProduct + takes::kGather + takes::kLayout + "[#of_b] $kernel",
+            sm80::list_bytes}}};
 }

@@ -25,14 +25,18 @@ struct ProblemList {
   // A shape of three ints, padded, then four pointers and four strides.
   static constexpr size_t kBytesEach = 16 + 8 * 8;
 
-  int groups;  // with the unused rows as one more, unless trans_a
+  int groups;  // and the gaps that are to be zeroed
   int band_columns, bands;
 
-  ProblemList(int experts, int columns, bool trans_a) : groups(experts + !trans_a) {
+  ProblemList(int groups, int columns) : groups(groups) {
     const int wanted = std::clamp(kMostProblems / groups, 1, divide_up(columns, kBandColumns));
     band_columns = divide_up(divide_up(columns, wanted), kColumnUnit) * kColumnUnit;
     bands = divide_up(columns, band_columns);
   }
+
+  explicit ProblemList(const Problem& of)
+      : ProblemList(of.groups() + (of.trans_a || of.skips_zeros() ? 0 : of.gaps()),
+                    of.out.columns) {}
 
   GG_HOST_DEVICE int count() const { return groups * bands; }
   size_t bytes() const { return count() * kBytesEach; }

@@ -13,7 +13,7 @@ __device__ int64_t line_stride(const Stack& matrix, bool row_major) {
 __global__ void fill_arguments(const Problem problem, const ProblemList list, const Arguments to) {
   const auto [group, start, size, rank] = place_group(problem);
   if (group >= list.groups) return;
-  const bool unused = group == problem.groups();
+  const bool unused = group >= problem.groups();
   const auto [a, b, out, bias] = problem.product(group, start, size);
   // A depth of 0 gives zeros, which there is no need to add.
   const int depth = unused ? 0 : a.columns;
@@ -48,7 +48,7 @@ void gmm(const Problem& problem, const Gather& gather, Launch* launch) {
     Stack& operand = gather.of_b ? sorted.b : sorted.a;
     operand = {gather.slots.data, DType::kInt32, 1, gather.slots.columns, operand.columns, 0, 1, 0};
   }
-  const ProblemList list(problem.groups(), problem.out.columns, problem.trans_a);
+  const ProblemList list(problem);
   const int n = list.count();
   auto* pointers = static_cast<void**>(problem.scratch);
   auto* strides = reinterpret_cast<int64_t*>(pointers + 4 * n);

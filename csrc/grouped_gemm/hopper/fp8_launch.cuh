@@ -11,23 +11,28 @@ template <class Config, class Store>
 void launch_fp8(const Problem& problem, const Fp8Operands& operands,
                 const typename Store::Params& store, const SlabMap& slabs, int features) {
   using Features = fp8::Features<Config>;
+  if (Config::kSpans != (operands.row_scales.columns > 1)) {
+    throw std::logic_error("this FP8 product takes one scale for each row");
+  }
   const QuantizedWeights& weights = operands.weights;
   const Stack values{const_cast<char*>(weights.values), DType::kInt32, weights.matrices,
                      weights.strips, int64_t{weights.pieces} * kPieceBytes / 4};
   const typename Features::Params params{
       runs_map(values, kSlab / kStrip, Features::kRuns),
-      strips_map(weights, Config::kBlocks ? weights.scales : nullptr, DType::kFloat32,
-                 weights.groups * kStrip, kStrip),
-      slabs, weights, static_cast<const float*>(operands.row_scales.data)};
+      strips_map(weights, weights.scales, DType::kFloat32, weights.groups * kStrip, kStrip),
+      slabs,
+      weights.group_shift,
+      static_cast<const float*>(operands.row_scales.data),
+      static_cast<int>(operands.row_scales.row_stride)};
   launch_with<Config, Features, fp8::ScalingMainloop, Store>(problem, operands.gather, params,
                                                              store, slabs, features);
 }
 
-// Calls f with the configuration that suits the weights' scales.
-template <class Element, class Output, Operand gathered = Operand::kNone, class F>
+// Calls f with the configuration that suits the rows' scales.
+template <class Element, class Output, class F>
 void with_fp8_config(const Fp8Operands& operands, F f) {
-  if (operands.weights.groups > 1) return f(fp8::Config<Element, Output, true, gathered>{});
-  f(fp8::Config<Element, Output, false, gathered>{});
+  if (operands.row_scales.columns == 1) return f(fp8::Config<Element, Output>{});
+  f(fp8::Config<Element, Output, Operand::kNone, true>{});
 }
 
 template <DType dtype>
@@ -54,8 +59,7 @@ void Fp8<dtype>::activate(const Problem& problem, const Fp8Operands& operands,
     launch_fp8<Config, RowStore<Config, Activate<Element>>>(problem, operands, a.params,
                                                             a.params.slabs, a.features);
   };
-  if (operands.gather.slots.data)
-    return with_fp8_config<Element, Element, Operand::kColumns>(operands, run);
+  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Operand::kColumns>{});
   with_fp8_config<Element, Element>(operands, run);
 }
 
@@ -65,7 +69,6 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
                                const Stack& row_weights, const Stack& grad_pre,
                                const Stack& scaled) {
   using Element = ElementOf<dtype>;
-  if (operands.weights.groups > 1) throw std::logic_error("a gradient's weights have blocks");
   const int width = operands.weights.features;
   auto run = [&](auto config) {
     using Config = decltype(config);
@@ -74,9 +77,8 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
         differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
         SlabMap::plain(), width);
   };
-  if (operands.gather.slots.data)
-    return run(fp8::Config<Element, Element, false, Operand::kColumns>{});
-  run(fp8::Config<Element, Element, false>{});
+  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Operand::kColumns>{});
+  run(fp8::Config<Element, Element>{});
 }
 
 template <class Element, class Lines>
@@ -89,9 +91,14 @@ void launch_cast(const Queue& queue, Lines lines) {
 
 template <DType dtype>
 void Fp8<dtype>::cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
-                           const Stack& values, const Stack& scales, bool gathers) {
-  launch_cast<ElementOf<dtype>>(
-      queue, fp8::Rows{tokens, rows, values, static_cast<float*>(scales.data), gathers});
+                           const Stack& values, const Stack& scales, bool gathers, bool keeps_order,
+                           UsedRows used) {
+  using Element = ElementOf<dtype>;
+  float* to = static_cast<float*>(scales.data);
+  if (keeps_order) {
+    return launch_cast<Element>(queue, fp8::Rows<true>{tokens, rows, values, to, gathers, used});
+  }
+  launch_cast<Element>(queue, fp8::Rows<false>{tokens, rows, values, to, gathers, used});
 }
 
 template <DType dtype>

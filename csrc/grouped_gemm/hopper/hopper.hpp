@@ -1,18 +1,12 @@
 // The `hopper` back end, and its fused products. All tensors are on the device and addressable by
-// TMA; b may be transposed unless trans_a. The scratch holds two ints.
+// TMA; b may be transposed unless trans_a.
 #pragma once
 
 #include "cutlass_extensions/epilogue/activation.hpp"
-#include "cutlass_extensions/scheduler/tiling.hpp"
 #include "grouped_gemm/quantized/quantized.hpp"
 #include "grouped_gemm/runtime/problem.hpp"
 
 namespace grouped_gemm::hopper {
-
-inline Extents extents_of(const Problem& problem, int rows, int features) {
-  return {static_cast<int>(problem.groups()), rows, features, static_cast<int>(problem.a.columns),
-          problem.accumulate};
-}
 
 // Each element type compiles in a file of its own, in parallel.
 template <DType dtype>
@@ -44,11 +38,11 @@ struct Quantized {
                   int splits);
 };
 
-// The operands of a product on the FP8 MMAs. The problem's a is what cast_rows gave, and its b
-// is not used. Nothing accumulates, and a gather needs an epilogue.
+// The operands of a product on the FP8 MMAs. The problem's a is in the order of fp8::depth_at, and
+// its b is not used. Nothing accumulates, and a gather needs an epilogue.
 struct Fp8Operands {
   QuantizedWeights weights;
-  Stack row_scales;
+  Stack row_scales;  // [M, 1]; or, with no gather and no derivative, one for each 128 of the depth
   Gather gather;
 };
 
@@ -58,14 +52,14 @@ struct Fp8 {
   static void gmm(const Problem& problem, const Fp8Operands& operands);
   static void activate(const Problem& problem, const Fp8Operands& operands,
                        const Activation& activation, const Stack& pre, const Stack& row_weights);
-  // Only for weights with one scale for each feature.
   static void differentiate(const Problem& problem, const Fp8Operands& operands,
                             const Activation& activation, const Stack& pre,
                             const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);
 
   // See cutlass_extensions/fp8/cast.cuh. `weight` may be transposed.
   static void cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
-                        const Stack& values, const Stack& scales, bool gathers);
+                        const Stack& values, const Stack& scales, bool gathers, bool keeps_order,
+                        UsedRows used);
   static void cast_weight(const Queue& queue, const Stack& weight, const Stack& values,
                           const Stack& scales);
 };

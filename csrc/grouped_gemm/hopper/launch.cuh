@@ -29,6 +29,15 @@ typename GatherLoader<Config>::Params gather_params(const Problem& problem, cons
           cutlass::FastDivmod(std::max(gather.top_k, 1))};
 }
 
+inline Claims* zeroed_claims(const Problem& problem) {
+  static_assert(sizeof(Claims) * Counters::kCount == Counters::kBytes);
+  if (void* all = problem.counters->to_zero()) {
+    check(cudaMemsetAsync(all, 0, Counters::kBytes, static_cast<cudaStream_t>(problem.stream)),
+          "zeroing the tile counters");
+  }
+  return static_cast<Claims*>(problem.counters->take());
+}
+
 // `features` counts them as tiles do, which for paired slabs is not quite as b does. A `depth`
 // replaces a's.
 template <class Config, class Features, template <class...> class Loop, class Store>
@@ -42,8 +51,7 @@ void launch_with(const Problem& problem, const Gather& gather,
                    Epilogue<Config, Store>>;
   const int groups = problem.groups();
   const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
-  Tiling<Config> tiling{extents_of(problem, rows, features)};
-  if (depth) tiling.shared = depth;
+  Tiling<Config> tiling{problem.extents(rows, features, depth ? depth : problem.a.columns)};
   if (Config::kNarrows && groups == 1) {
     const int sms = std::max(problem.sms - problem.reserved_sms, 1);
     tiling.shape.widest = tiling.best_width(divide_up(sms, Config::kClusterSize));
@@ -54,8 +62,7 @@ void launch_with(const Problem& problem, const Gather& gather,
                   groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
-  auto* claims =
-      tiling.has_few_tiles(problem.sms) ? nullptr : static_cast<Claims*>(problem.scratch);
+  Claims* claims = tiling.has_few_tiles(problem.sms) ? nullptr : zeroed_claims(problem);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
     loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));
@@ -64,12 +71,7 @@ void launch_with(const Problem& problem, const Gather& gather,
                                   {store, bias},
                                   {tiling, problem.group_sizes(rows), claims}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
-                                K::kClusterSize, K::kThreads, sizeof(typename K::Storage)};
-
-  if (claims) {
-    check(cudaMemsetAsync(claims, 0, sizeof(Claims), static_cast<cudaStream_t>(problem.stream)),
-          "zeroing the tile counter");
-  }
+                                K::kClusterSize, K::kThreads, sizeof(typename K::Storage), 1, true};
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 

@@ -9,27 +9,25 @@
 namespace grouped_gemm::hopper {
 namespace {
 
-constexpr size_t kCounterBytes = 256;  // of the scratch, in front of any partial sums
-
-size_t counter_bytes(const Step&) { return kCounterBytes; }
+bool always(const Step&) { return true; }
 
 // A product of few tiles needs no counter, and its caller then saves an allocation.
 template <Product kind>
-size_t counter_bytes_of(const Step& step) {
+bool has_many_tiles_as(const Step& step) {
   const Problem problem = problem_of(step);
   const int rows = step.has("slots") ? step.tensor("slots").columns : problem.a.rows;
   const Tiling<KernelConfig<uint16_t, uint16_t, kind>> tiling{
-      extents_of(problem, rows, problem.out.columns)};
-  return tiling.has_few_tiles(step.sms) ? 0 : kCounterBytes;
+      problem.extents(rows, problem.out.columns, problem.a.columns)};
+  return !tiling.has_few_tiles(step.sms);
 }
 
-size_t product_bytes(const Step& step) {
-  return step.number("trans_a") ? counter_bytes_of<Product::kWeightGradient>(step)
-                                : counter_bytes_of<Product::kWeightsNK>(step);
+bool has_many_tiles(const Step& step) {
+  return step.number("trans_a") ? has_many_tiles_as<Product::kWeightGradient>(step)
+                                : has_many_tiles_as<Product::kWeightsNK>(step);
 }
 
 Stack partial_sums(const Step& step, int64_t parts, int64_t columns) {
-  return {step.scratch.at(0, 0, kCounterBytes), DType::kFloat32, 1, parts, columns, 0, columns, 1};
+  return {step.scratch.data, DType::kFloat32, 1, parts, columns, 0, columns, 1};
 }
 
 Stack parts_by_row(const Step& step) {
@@ -43,9 +41,9 @@ Stack parts_by_column(const Step& step) {
 }
 
 template <Stack (*parts)(const Step&)>
-size_t bytes_with(const Step& step) {
+size_t bytes_of(const Step& step) {
   const Stack sums = parts(step);
-  return kCounterBytes + sums.rows * sums.columns * sizeof(float);
+  return sums.rows * sums.columns * sizeof(float);
 }
 
 void product(const Step& step) {
@@ -112,7 +110,7 @@ void cast_rows(const Step& step) {
   const Stack a = step.tensor("a");
   with_type<Fp8>(a.dtype, [&](auto on) {
     on.cast_rows(step, a, step.tensor("rows"), step.tensor("values"), step.tensor("scales"),
-                 step.number("gathers"));
+                 step.number("gathers"), step.number("keeps_order"), used_of(step));
   });
 }
 
@@ -131,23 +129,24 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
   using namespace takes;
-  const std::string plain = "a b out [sizes]" + kGather;
-  const std::string fp8 = "a row_scales out [sizes]" + kWeights;
+  const std::string plain = "a b out [sizes]" + kGather + kLayout;
+  const std::string fp8 = "a row_scales out [sizes]" + kWeights + kLayout;
   const std::string activates = kActivation + "[bias] [pre] [row_weights]";
   return {
-      {"hopper.product", {product, kProduct + kGather + "[#of_b]", product_bytes}},
-      {"hopper.activate", {activate<Products, gather_of>, plain + activates, counter_bytes}},
+      {"hopper.product", {product, kProduct + kGather + kLayout + "[#of_b]", {}, has_many_tiles}},
+      {"hopper.activate", {activate<Products, gather_of>, plain + activates, {}, always}},
       {"hopper.differentiate",
-       {differentiate<Products, gather_of>, plain + kDerivative, bytes_with<parts_by_row>}},
+       {differentiate<Products, gather_of>, plain + kDerivative, bytes_of<parts_by_row>, always}},
       {"hopper.differentiate_dense",
-       {differentiate_dense, "a b out pre [grad_bias]" + kActivation, bytes_with<parts_by_column>}},
-      {"hopper.quantized", {quantized, kQuantized + "[#splits]", counter_bytes}},
+       {differentiate_dense, "a b out pre [grad_bias]" + kActivation, bytes_of<parts_by_column>,
+        always}},
+      {"hopper.quantized", {quantized, kQuantized + "[#splits]", {}, always}},
       {"hopper.add_splits", {sum_splits, "a #splits [bias] out"}},
-      {"hopper.fp8_product", {fp8_product, fp8 + "[bias]", counter_bytes}},
-      {"hopper.fp8_activate", {activate<Fp8, fp8_of>, fp8 + kGather + activates, counter_bytes}},
+      {"hopper.fp8_product", {fp8_product, fp8 + "[bias]", {}, always}},
+      {"hopper.fp8_activate", {activate<Fp8, fp8_of>, fp8 + kGather + activates, {}, always}},
       {"hopper.fp8_differentiate",
-       {differentiate<Fp8, fp8_of>, fp8 + kGather + kDerivative, bytes_with<parts_by_row>}},
-      {"fp8.cast_rows", {cast_rows, "a [rows] values scales [#gathers]"}},
+       {differentiate<Fp8, fp8_of>, fp8 + kGather + kDerivative, bytes_of<parts_by_row>, always}},
+      {"fp8.cast_rows", {cast_rows, "a [rows] [used] values scales [#gathers] [#keeps_order]"}},
       {"fp8.cast_weight", {cast_weight, "b values scales"}},
       {"hopper.column_sums", {sum_columns, "a out"}}};
 }

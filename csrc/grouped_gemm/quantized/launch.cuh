@@ -15,9 +15,8 @@ inline constexpr int kMostWaves = 16;
 
 template <class Element, Format format>
 auto kernel_for(const WarpPlan& plan) {
-  return plan.max_width() <= WarpPlan::kNarrowTile
-             ? quantized_grouped_gemm<Element, format, WarpPlan::kNarrowTile>
-             : quantized_grouped_gemm<Element, format, WarpPlan::kWidestTile>;
+  return plan.narrow ? quantized_grouped_gemm<Element, format, true>
+                     : quantized_grouped_gemm<Element, format, false>;
 }
 
 template <DType dtype>
@@ -26,7 +25,7 @@ void Quantized<dtype>::gmm(const Problem& problem, const Gather& gather,
   using Element = ElementOf<dtype>;
   const QuantizedWeights& weights = product.weights;
   const int rows = problem.out.rows;
-  const Extents extents{weights.matrices, rows, weights.features, weights.depth, false};
+  const Extents extents = problem.extents(rows, weights.features, weights.depth);
   Occupancy gpu{problem.sms, 0};
   check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                problem.device),

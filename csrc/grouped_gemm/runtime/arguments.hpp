@@ -21,6 +21,7 @@ Launchers routing_launchers();
 // For Launcher::takes.
 namespace takes {
 inline const std::string kActivation = " $function $gate #alpha #limit #up_offset ";
+inline const std::string kLayout = " [spans] [#spares_unused] ";
 inline const std::string kGather = " [slots #top_k] ";
 inline const std::string kWeights = " values scales #features #depth $format #group_shift ";
 inline const std::string kDerivative =
@@ -28,7 +29,7 @@ inline const std::string kDerivative =
 inline const std::string kQuantized =
     "a out [sizes] [bias] [zeros] [$function $gate #alpha #limit #up_offset] [pre] [row_weights] "
     "[whole_bias] [residual] [#multiplies] [#relu]" +
-    kWeights + kGather;
+    kWeights + kGather + kLayout;
 inline const std::string kProduct = "a b sizes out [bias] [#trans_a] [#accumulate] ";
 }  // namespace takes
 
@@ -39,10 +40,17 @@ inline Problem problem_of(const Step& step) {
           step.tensor("sizes"),
           step.tensor("bias"),
           step.tensor("out"),
+          step.tensor("spans"),
+          step.number("spares_unused") != 0,
           step.number("trans_a") != 0,
           step.number("accumulate") != 0,
           step.number("tf32") != 0,
-          step.scratch.data};
+          step.scratch.data,
+          step.counters};
+}
+
+inline UsedRows used_of(const Step& step) {
+  return {static_cast<const int*>(step.tensor("used").data)};
 }
 
 inline Gather gather_of(const Step& step) {

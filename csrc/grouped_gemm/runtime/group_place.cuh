@@ -15,8 +15,8 @@ struct GroupPlace {
   int rank;  // the group's index, were each block's groups sorted by falling size
 };
 
-// Called by whole blocks. Group `problem.groups()` is the unused rows. Traps on bad sizes. Each
-// block totals all sizes by itself, which needs no scratch and no second launch.
+// Called by whole blocks. The gaps follow the groups. Traps on bad sizes. Each block totals all
+// sizes by itself, which needs no scratch and no second launch.
 __device__ inline GroupPlace place_group(const Problem& problem) {
   using Scan = cub::BlockScan<int64_t, kPlaceThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scans[3];
@@ -48,6 +48,9 @@ __device__ inline GroupPlace place_group(const Problem& problem) {
   int rank = first;
   for (int other = 0; other < lesser(kPlaceThreads, groups - first); ++other) {
     rank += block_sizes[other] > size || (block_sizes[other] == size && first + other < group);
+  }
+  if (sizes.starts && group < groups + problem.gaps()) {
+    return {group, sizes.starts[group], static_cast<int>(sizes[group]), rank};
   }
   return {group, static_cast<int>(block_start + start),
           static_cast<int>(group < groups ? size : problem.a.rows - total), rank};

@@ -53,17 +53,22 @@ bool can_wait(const void* function, int device) {
   return version >= 90;
 }
 
+// `config` has room for one more attribute.
+void launch_early(cudaLaunchConfig_t config, const void* function, void** arguments, int device) {
+  config.attrs[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  config.attrs[config.numAttrs].val.programmaticStreamSerializationAllowed = 1;
+  config.numAttrs += can_wait(function, device);
+  check(cudaLaunchKernelExC(&config, function, arguments), "the kernel's launch");
+}
+
 }  // namespace
 
 void launch_overlapping(const void* function, unsigned blocks, unsigned threads,
                         size_t shared_bytes, void** arguments, const Queue& queue) {
-  cudaLaunchAttribute overlap;
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads),
-                                  shared_bytes, static_cast<cudaStream_t>(queue.stream),
-                                  &overlap,     can_wait(function, queue.device)};
-  check(cudaLaunchKernelExC(&config, function, arguments), "the kernel's launch");
+  cudaLaunchAttribute room;
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  launch_early({dim3(blocks), dim3(threads), shared_bytes, stream, &room, 0}, function, arguments,
+               queue.device);
 }
 
 void launch_persistent(const PersistentKernel& kernel, const void* params, long long most_tiles,
@@ -71,24 +76,21 @@ void launch_persistent(const PersistentKernel& kernel, const void* params, long 
   if (most_tiles > 1 << 30) throw std::invalid_argument("the product has over 2^30 tiles");
   if (most_tiles == 0) return;
 
-  cudaLaunchAttribute cluster;
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {kernel.cluster_size, 1, 1};
+  cudaLaunchAttribute attributes[2];
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {kernel.cluster_size, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(kernel.cluster_size);
   config.blockDim = dim3(kernel.threads);
   config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = static_cast<cudaStream_t>(problem.stream);
-  config.attrs = &cluster;
+  config.attrs = attributes;
   config.numAttrs = kernel.cluster_size > 1;  // GPUs before sm_90 have no clusters
 
   const long long resident = resident_clusters(kernel.function, config, problem);
   config.gridDim.x *= std::min(resident * kernel.waves, most_tiles);
   void* arguments[] = {const_cast<void*>(params)};
-  if (kernel.overlaps) {
-    return launch_overlapping(kernel.function, config.gridDim.x, kernel.threads,
-                              kernel.shared_bytes, arguments, problem);
-  }
+  if (kernel.overlaps) return launch_early(config, kernel.function, arguments, problem.device);
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "the kernel's launch");
 }
 

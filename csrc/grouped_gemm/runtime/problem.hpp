@@ -5,6 +5,8 @@
 #include <stdexcept>
 
 #include "cutlass_extensions/scheduler/group_sizes.hpp"
+#include "cutlass_extensions/scheduler/tiling.hpp"
+#include "grouped_gemm/runtime/counters.hpp"
 
 namespace grouped_gemm {
 
@@ -85,6 +87,14 @@ struct Gather {
   }
 };
 
+// The rows that a pass works on: all, or those that find_spans has listed after their number.
+struct UsedRows {
+  const int* list = nullptr;
+
+  GG_HOST_DEVICE int64_t count(int64_t all) const { return list ? *list : all; }
+  GG_HOST_DEVICE int64_t operator[](int64_t index) const { return list ? list[1 + index] : index; }
+};
+
 // One group's out = a @ b + bias.
 struct GroupProduct {
   Stack a, b, out;
@@ -96,14 +106,25 @@ struct GroupProduct {
 // sizes [E] is contiguous, and out is not empty. For our own kernels, null sizes make one group.
 struct Problem : Queue {
   Stack a, b, sizes, bias, out;
+  Stack spans;         // find_spans's, or absent if the groups are packed
+  bool spares_unused;  // rows of `out`, which then stay unwritten
   bool trans_a;
   bool accumulate;
   bool tf32;      // fp32 inputs may be rounded to TF32
   void* scratch;  // on the device; each back end says how much it needs
+  Counters* counters;
 
   GG_HOST_DEVICE int64_t groups() const { return sizes.columns; }
+  GG_HOST_DEVICE bool has_gaps() const { return spans.rows == 2; }
+  GG_HOST_DEVICE int gaps() const { return has_gaps() ? groups() + 1 : 1; }
+  GG_HOST_DEVICE bool skips_zeros() const { return accumulate || spares_unused; }
+
+  Extents extents(int rows, int features, int shared) const {
+    return {static_cast<int>(groups()), rows, features, shared, skips_zeros(), gaps()};
+  }
 
   GG_HOST_DEVICE GroupSizes group_sizes(int rows = 0) const {
+    if (has_gaps()) return {spans.data, false, 0, static_cast<const int*>(spans.at(0, 1, 0))};
     return {sizes.data, sizes.dtype == DType::kInt64, rows};
   }
 

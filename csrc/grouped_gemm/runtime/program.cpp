@@ -8,6 +8,7 @@ namespace grouped_gemm {
 namespace {
 
 constexpr size_t kRegionAlignment = 256;  // what cuBLASLt asks of its workspace
+static_assert(Counters::kBytes % kRegionAlignment == 0);
 
 template <class T>
 const T* find(const Arguments& arguments, std::string_view name) {
@@ -83,22 +84,27 @@ std::vector<size_t> Program::place_regions(const Counts& counts) const {
 
 size_t Program::scratch_bytes(const Queue& queue, const Counts& counts) const {
   size_t own = 0;
+  bool counts_tiles = false;
   for (const auto& [launcher, arguments] : launches_) {
-    if (!launcher.scratch_bytes) continue;
-    own = std::max(own, launcher.scratch_bytes({queue, arguments, counts, nullptr, {}}));
+    const Step step{queue, arguments, counts};
+    if (launcher.scratch_bytes) own = std::max(own, launcher.scratch_bytes(step));
+    counts_tiles = counts_tiles || (launcher.takes_counter && launcher.takes_counter(step));
   }
-  return place_regions(counts).back() + own;
+  const size_t bytes = place_regions(counts).back() + own;
+  return bytes || counts_tiles ? Counters::kBytes + bytes : 0;
 }
 
 void Program::run(const Queue& queue, const Counts& counts, std::vector<uintptr_t> addresses,
                   uintptr_t scratch, size_t bytes) const {
+  Counters counters(reinterpret_cast<void*>(scratch));
+  if (bytes) scratch += Counters::kBytes, bytes -= Counters::kBytes;
   const std::vector<size_t> starts = place_regions(counts);
   for (const Temporary& each : temporaries_) addresses[each.buffer] = scratch + starts[each.region];
   Stack own{reinterpret_cast<void*>(scratch + starts.back()), DType::kUInt8};
   own.columns = bytes - starts.back();
   own.column_stride = 1;
   for (const auto& [launcher, arguments] : launches_) {
-    launcher.launch({queue, arguments, counts, addresses.data(), own});
+    launcher.launch({queue, arguments, counts, addresses.data(), own, &counters});
   }
 }
 

@@ -52,6 +52,7 @@ struct Step : Queue {
   Counts counts;
   const uintptr_t* addresses;  // by buffer; null while the scratch is being measured
   Stack scratch;               // bytes that are the launch's own
+  Counters* counters;
 
   bool has(std::string_view name) const { return arguments.find(name) != arguments.end(); }
   Stack tensor(std::string_view name) const;
@@ -65,6 +66,7 @@ struct Launcher {
   // text. What is in one pair of brackets is given all together, or not at all.
   std::string takes;
   size_t (*scratch_bytes)(const Step&) = nullptr;
+  bool (*takes_counter)(const Step&) = nullptr;
 
   // Throws unless those are what it takes.
   void check(const std::string& name, const Arguments& arguments) const;
@@ -85,7 +87,7 @@ class Program {
  public:
   Program(std::vector<Launch> launches, std::vector<Temporary> temporaries);
 
-  // For the temporaries, and then the launches' own scratch.
+  // For the counters, the temporaries, and the launches' own scratch. Often it is 0.
   size_t scratch_bytes(const Queue& queue, const Counts& counts) const;
 
   // `addresses` has an entry for each buffer. Those of the temporaries are ignored.
