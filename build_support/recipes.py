@@ -100,7 +100,7 @@ def cuda(folder: Folder) -> Recipe:
         hopper = "-gencode=arch=compute_90a,code=sm_90a -DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"
         # The slowest to compile, so they go first.
         names = "bf16.cu fp16.cu quantized_bf16.cu quantized_fp16.cu fp8_bf16.cu fp8_fp16.cu"
-        names += " column_sums.cu add_splits.cu"
+        names += " fp8_four_bits_bf16.cu fp8_four_bits_fp16.cu column_sums.cu add_splits.cu"
         sources = _sources("hopper", names, f"{device} {hopper} -Xptxas -v") | sources
         sources |= _sources("hopper", "tensor_map.cpp launchers.cpp")
     wheel = toolchain.cublas_wheel()

@@ -22,6 +22,9 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "mxfp4": {"quantize": "mxfp4"},
     "nvfp4": {"quantize": "nvfp4"},
     "fp8": {"quantize": "fp8"},
+    "int4, FP8 products": {"quantize": "int4", "group_size": 128, "precision": "fp8"},
+    "mxfp4, FP8 products": {"quantize": "mxfp4", "precision": "fp8"},
+    "nvfp4, FP8 products": {"quantize": "nvfp4", "precision": "fp8"},
     "fp8, activations too": {"quantize": "fp8", "precision": "fp8"},
 }
 

@@ -4,6 +4,7 @@ import subprocess
 import hypothesis
 import pytest
 import torch
+from torch.nn import functional as F
 
 from build_support.recipes import shared_constants
 from grouped_gemm import plan
@@ -44,6 +45,22 @@ def clean_slate(request, monkeypatch, tmp_path):
     torch.use_deterministic_algorithms(False)
     if on_gpu and torch.cuda.memory_reserved() > 2**31:  # other workers share the GPU
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def torchs_own_bias(request, monkeypatch):
+    """torch's grouped op has no bias. So `grouped_mm` is held to a product and then a sum."""
+    target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
+    if getattr(target, "backend", None) == "grouped_mm":
+        addmm, linear = torch.addmm, F.linear
+        monkeypatch.setattr(
+            torch, "addmm", lambda c, a, b, **out: addmm(c, a, b, **out) if out else a @ b + c
+        )
+        monkeypatch.setattr(
+            F,
+            "linear",
+            lambda x, w, bias=None: linear(x, w) if bias is None else linear(x, w) + bias,
+        )
 
 
 @pytest.fixture(scope="session")

@@ -7,10 +7,12 @@ No test destroys its group either. On torch 2.6 the group's destructor holds the
 those threads, so one that needs the GIL to free a tensor hangs the process.
 """
 
+import faulthandler
 import os
 import runpy
 import sys
 
+faulthandler.enable()
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -79,22 +79,34 @@ __global__ void copy_notes(const Inboxes inboxes, const Notes notes, int* heads)
   }
 }
 
-// It goes row by row, so that each is read once. `x` counts its columns and its stride in Units.
+// It goes row by row, so that each is read once. `x` counts its columns and its stride in Units, of
+// which a thread takes kEach.
+constexpr int kEach = 4;
+
 template <class Unit>
-__global__ void write_rows(const Inboxes inboxes, int64_t offset, const Stack x,
-                           const Stack places) {
+__global__ void __launch_bounds__(kThreads, 4)
+    write_rows(const Inboxes inboxes, int64_t offset, const Stack x, const Stack places) {
   const unsigned room = inboxes.room;
+  const int width = x.columns, team = divide_up(width, kEach);
   follow_earlier_kernels();
-  for (int64_t i = first_item(); i < x.rows * x.columns; i += item_stride()) {
-    const int64_t row = i / x.columns, column = i - row * x.columns;
+  for (int64_t i = first_item(); i < x.rows * team; i += item_stride()) {
+    const int64_t row = i / team;
+    const int first = i - row * team;
     const int* own = static_cast<const int*>(places.data) + row * places.columns;
     if (places.columns == 1 && *own < 0) continue;
-    const Unit value = static_cast<const Unit*>(x.data)[row * x.row_stride + column];
-#pragma unroll 4
+    const Unit* from = static_cast<const Unit*>(x.data) + row * x.row_stride;
+    Unit values[kEach];
+#pragma unroll
+    for (int n = 0; n < kEach; ++n)
+      values[n] = read_once(from[lesser(first + n * team, width - 1)]);
     for (int j = 0; j < places.columns; ++j) {
       if (own[j] < 0) continue;
       const unsigned rank = own[j] / room, place = own[j] + (inboxes.rank - rank) * room;
-      reinterpret_cast<Unit*>(inboxes.addresses[rank] + offset)[place * x.columns + column] = value;
+      Unit* to = reinterpret_cast<Unit*>(inboxes.addresses[rank] + offset) + int64_t{place} * width;
+#pragma unroll
+      for (int n = 0; n < kEach; ++n) {
+        if (first + n * team < width) to[first + n * team] = values[n];
+      }
     }
   }
 }
@@ -117,8 +129,8 @@ void push_rows(const Queue& queue, const Inboxes& inboxes, int64_t offset, const
   auto in = [&](auto unit) {
     Stack units = x;
     units.columns = width / sizeof(unit), units.row_stride = stride / sizeof(unit);
-    launch_early(write_rows<decltype(unit)>, x.rows * units.columns, queue, inboxes, offset, units,
-                 places);
+    launch_early(write_rows<decltype(unit)>, x.rows * divide_up(units.columns, kEach), queue,
+                 inboxes, offset, units, places);
   };
   const uintptr_t bytes = reinterpret_cast<uintptr_t>(x.data) | width | stride;
   bytes % 16 == 0 ? in(uint4{}) : bytes % 4 == 0 ? in(uint32_t{}) : in(uint8_t{});

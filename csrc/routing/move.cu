@@ -64,48 +64,57 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
   }
 }
 
-// A thread has kInFlight loads under way. More than k would only cost registers, and so threads.
-// Without a number of blocks to aim for, ptxas saves registers by making one load at a time.
-template <class On, int kInFlight>
-__global__ void __launch_bounds__(kThreads, kInFlight > 4 ? 3 : 4) combine_rows(const On on) {
+// A thread takes kVectors of a row, and has them under way for kSlots of its slots. More than k
+// would only cost registers, and so threads. Without a number of blocks to aim for, ptxas saves
+// registers by making one load at a time.
+template <class On, int kSlots, int kVectors>
+__global__ void __launch_bounds__(kThreads, kSlots * kVectors < 4 || kSlots == 4 ? 4 : 3)
+    combine_rows(const On on) {
   // Held as a Vector, each 16-bit value would take a register of its own.
   using Packed = std::conditional_t<sizeof(typename On::Vector) == 16, uint4, typename On::Vector>;
+  const int team = on.vectors() / kVectors;
   follow_earlier_kernels();
-  for (int64_t i = first_item(); i < on.tokens.rows * on.vectors(); i += item_stride()) {
-    const int64_t token = i / on.vectors(), end = (token + 1) * on.top_k;
-    const int vector = i - token * on.vectors();
-    typename On::Sum sums[On::kCount] = {};
-    for (int64_t slot = token * on.top_k; slot < end; slot += kInFlight) {
-      int rows[kInFlight], highest = -1;
+  for (int64_t i = first_item(); i < on.tokens.rows * team; i += item_stride()) {
+    const int64_t token = i / team, end = (token + 1) * on.top_k;
+    const int vector = i - token * team;
+    typename On::Sum sums[kVectors][On::kCount] = {};
+    for (int64_t slot = token * on.top_k; slot < end; slot += kSlots) {
+      int rows[kSlots], highest = -1;
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
+      for (int j = 0; j < kSlots; ++j) {
         rows[j] = slot + j < end ? on.rows[slot + j] : -1;
         highest = max(highest, rows[j]);
       }
+      if (highest < 0) continue;
       on.require(highest);
-      Packed loaded[kInFlight] = {};
-      typename On::Sum weights[kInFlight] = {};
+      Packed loaded[kSlots][kVectors] = {};
+      typename On::Sum weights[kSlots] = {};
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        if (rows[j] >= 0) {
-          loaded[j] = read_once(reinterpret_cast<const Packed&>(on.in_sorted(rows[j], vector)));
+      for (int n = 0; n < kSlots * kVectors; ++n) {
+        if (const int row = rows[n / kVectors]; row >= 0) {
+          const auto& from = on.in_sorted(row, vector + n % kVectors * team);
+          loaded[n / kVectors][n % kVectors] = read_once(reinterpret_cast<const Packed&>(from));
         }
       }
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
+      for (int j = 0; j < kSlots; ++j) {
         if (rows[j] >= 0) weights[j] = on.weight(on.by_row ? rows[j] : slot + j);
       }
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        const auto& values = reinterpret_cast<const typename On::Vector&>(loaded[j]);
+      for (int n = 0; n < kSlots * kVectors; ++n) {
+        const int j = n / kVectors, v = n % kVectors;
+        const auto& values = reinterpret_cast<const typename On::Vector&>(loaded[j][v]);
 #pragma unroll
-        for (int e = 0; e < On::kCount; ++e) sums[e] += weights[j] * values[e];
+        for (int e = 0; e < On::kCount; ++e) sums[v][e] += weights[j] * values[e];
       }
     }
-    typename On::Vector result;
 #pragma unroll
-    for (int e = 0; e < On::kCount; ++e) result.set(e, on.scale * sums[e]);
-    on.in_token(token, vector) = result;
+    for (int v = 0; v < kVectors; ++v) {
+      typename On::Vector result;
+#pragma unroll
+      for (int e = 0; e < On::kCount; ++e) result.set(e, on.scale * sums[v][e]);
+      on.in_token(token, vector + v * team) = result;
+    }
   }
 }
 
@@ -184,10 +193,16 @@ void gather(const Queue& queue, const Move& move) {
 void combine(const Queue& queue, const Move& move) {
   with_operands(move, [&](auto on) {
     using On = decltype(on);
-    const auto kernel = on.top_k <= 2   ? combine_rows<On, 2>
-                        : on.top_k <= 4 ? combine_rows<On, 4>
-                                        : combine_rows<On, 8>;
-    launch_early(kernel, on.tokens.rows * on.vectors(), queue, on);
+    const int64_t items = on.tokens.rows * on.vectors();
+    // Under two rows for each token, its slots would leave too few loads under way.
+    const bool is_sparse = on.top_k == 1 || on.sorted.rows < 2 * on.tokens.rows;
+    if (is_sparse && on.vectors() % 4 == 0 && sizeof(typename On::Sum) * On::kCount <= 32) {
+      return launch_early(combine_rows<On, 1, 4>, items / 4, queue, on);
+    }
+    const auto kernel = on.top_k <= 2   ? combine_rows<On, 2, 1>
+                        : on.top_k <= 4 ? combine_rows<On, 4, 1>
+                                        : combine_rows<On, 8, 1>;
+    launch_early(kernel, items, queue, on);
   });
 }
 

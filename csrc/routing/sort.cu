@@ -114,13 +114,14 @@ __global__ void sort_few(GroupSizes ids, int count, int experts, const Placer pl
 
 // More are sorted by counting, in two launches with a block to each chunk of the slots.
 struct Chunks {
-  static constexpr int kMost = 64, kMostSlots = 1 << 19, kMostKeys = 2048;
+  // Each block reads every chunk's tallies, so there are many only where each would be long.
+  static constexpr int kMost = 128, kMostSlots = 1 << 19, kMostKeys = 2048;
   int slots, keys, each, count;
 
   Chunks(int slots, int experts)
       : slots(slots),
         keys(experts + 1),
-        each(divide_up(slots, kMost * kThreads) * kThreads),
+        each(divide_up(slots, (slots > 1 << 15 ? kMost : kMost / 4) * kThreads) * kThreads),
         count(divide_up(slots, each)) {}
 
   bool suit() const { return slots <= kMostSlots && keys <= kMostKeys; }
@@ -158,7 +159,7 @@ __global__ void place_chunks(GroupSizes ids, const Chunks chunks, const int* tal
 
   for (int own = thread, rows = 0; own - thread < chunks.keys; own += kThreads) {
     int size = 0, earlier = 0, start, total;
-#pragma unroll 16
+#pragma unroll 32
     for (int chunk = 0; chunk < (own < chunks.keys ? chunks.count : 0); ++chunk) {
       const int tally = tallies[chunk * chunks.keys + own];
       size += tally, earlier += chunk < static_cast<int>(blockIdx.x) ? tally : 0;

@@ -29,7 +29,8 @@ def _unavailability(machine: Machine) -> str | None:
 
 
 def _limits(request: Request, product: Product) -> str | None:
-    if product.out.dtype != torch.bfloat16 and not (product.trans_a and product.accumulate):
+    may_round = product.may_round or (product.trans_a and product.accumulate)
+    if product.out.dtype != torch.bfloat16 and not may_round:
         return f"torch's op has no {product.out.dtype} output"
     if product.experts > _MAX_EXPERTS:
         return f"torch's op takes at most {_MAX_EXPERTS} experts, not {product.experts}"
@@ -44,7 +45,7 @@ def _lower(builder: Builder, product: Product) -> None:
     else:
         part = builder.empty(out.shape, torch.bfloat16, (0, 2, 1) if out.is_transposed else None)
         _multiply(builder, product._replace(out=part, accumulate=False))
-        builder.copy(part, out, accumulate=True)
+        builder.copy(part, out, product.accumulate)
     if product.bias is not None:
         builder.run(torch_steps.add_bias, out, product.bias, product.groups.sizes)
 

@@ -17,12 +17,12 @@ from grouped_gemm.steps import Builder, Product, Quantized, Rows, Weights, dense
 _BLOCK = 64  # of the depth, in cuBLAS's 16-bit kernels
 
 
-def _lower(builder: Builder, product: Product) -> None:
+def _lower(builder: Builder, product: Product, in_fp8: bool = False) -> None:
     b, groups = product.b, product.groups
     sizes, starts, zeroes = groups.sizes, groups.starts, groups.zero_unused
     rest = product.a, sizes, starts, product.bias, product.out, product.accumulate, zeroes
     if product.fp8:
-        _lower(builder, wide := fp8.widened(builder, product))
+        _lower(builder, wide := fp8.widened(builder, product), in_fp8=True)
         rounded = (
             builder.contiguous(wide.out, product.out.dtype) if product.accumulate else wide.out
         )
@@ -36,7 +36,7 @@ def _lower(builder: Builder, product: Product) -> None:
         _lower(builder, product._replace(out=result, accumulate=False))
         builder.copy(result, product.out, accumulate=True)
     elif isinstance(b, Quantized):
-        builder.run(_quantized_loop, *b.parts, b.packing, b.transposed, *rest)
+        builder.run(_quantized_loop, *b.parts, b.packing, b.transposed, in_fp8, *rest)
     else:
         builder.run(_loop, b, *rest)
 
@@ -110,11 +110,11 @@ def _loop(b: Tensor, *rest: Any) -> None:
 
 def _quantized_loop(*arguments: Any) -> None:
     """Dequantises an expert at a time."""
-    packing, transposed, a, *rest = arguments[4:]
+    packing, transposed, in_fp8, a, *rest = arguments[4:]
     weight = packing.holding(*arguments[:4])
 
     def matrix(expert: int) -> Tensor:
-        plain = weight.matrix(expert).dequantize(a.dtype)[0]
+        plain = weight.matrix(expert).dequantize(a.dtype, in_fp8)[0]
         return plain.T if transposed else plain
 
     _each_expert(matrix, a, *rest)

@@ -60,14 +60,14 @@ def _step(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
     return Result(workload.name, case, 3 * _flops(workload), seconds, details=details)
 
 
-def _in_turn(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
+def _in_turn(workload: Workload, settings: Settings) -> Result:
     """Every kernel of each of RANKS ranks, against moe on all their tokens."""
     from grouped_gemm.distributed import InTurn
 
     whole = replace(workload, tokens=RANKS * workload.tokens, recorded=None)
     inputs = layer.make_inputs(whole, settings)
     plain = Step(moe, inputs, settings.randn(*inputs.x.shape))
-    ranks = InTurn(RANKS, workload.tokens if is_fixed else None)
+    ranks = InTurn(RANKS, None)
 
     def run(rank: int, x: Tensor, ids: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
         own = Layer(*(x, *stacks, None, None, weights, *[None] * 4, ids))
@@ -80,8 +80,7 @@ def _in_turn(workload: Workload, settings: Settings, is_fixed: bool) -> Result:
     verify(OURS, [*by_token, up.mul_(RANKS), down.mul_(RANKS)], plain())
     del by_token, up, down
     seconds = race_graphs({OURS: ours, BASELINE: plain}, settings.method, settings.device)
-    case = f"{RANKS} ranks in turn" + ", max_tokens" * is_fixed
-    return Result(workload.name, case, 3 * _flops(whole), seconds)
+    return Result(workload.name, f"{RANKS} ranks in turn", 3 * _flops(whole), seconds)
 
 
 @torch.no_grad()
@@ -125,9 +124,9 @@ def _run(workload: Workload, settings: Settings) -> Iterator[Result]:
     yield from (_step(workload, settings, is_fixed) for is_fixed in (False, True))
     yield _decode(workload, settings)
     if settings.device.type == "cuda" and workload.experts % RANKS == 0:
-        yield from (_in_turn(workload, settings, is_fixed) for is_fixed in (False, True))
+        yield _in_turn(workload, settings)
     yield from (_roomy(workload, settings, by_capacity) for by_capacity in (False, True))
 
 
 _WORKLOADS = WORKLOADS["qwen3-30b-a3b"], WORKLOADS["deepseek-v3-ep8"]
-SUITE = Suite("sharded", "one GPU's packed layer", "TFLOP/s", 7, _run, _WORKLOADS)
+SUITE = Suite("sharded", "one GPU's packed layer", "TFLOP/s", 6, _run, _WORKLOADS)

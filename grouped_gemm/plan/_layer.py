@@ -163,8 +163,7 @@ def backward(
     if needs.down_bias and not with_down:
         steps.column_sums(steps.shared.gather(grad, routing), weights, groups, grads.down_bias)
     if needs.weights and layer.down_bias is not None:
-        column = layer.down_bias.unsqueeze(len(layer.down_bias.shape))
-        addend = steps.product(grad, column, groups, None, sums, routing)
+        addend = steps.dots(grad, layer.down_bias, groups, routing)
     if layer.down_a is not None and (reaches_pre(needs) or needs.down_a):
         grad_thin = steps.low_rank(grad, layer.down_b, groups, routing)
         adapter = grad_thin, layer.down_a

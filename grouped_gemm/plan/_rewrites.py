@@ -8,6 +8,7 @@ from torch import Tensor
 
 from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
 from grouped_gemm.plan._shared import Shared
+from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.steps import (
     ROWS,
     Activate,
@@ -39,7 +40,10 @@ def in_fp8(shared: Shared, product: Product) -> Product:
 
 
 def _with_fp8_weight(shared: Shared, product: Product) -> Product:
-    """If it is by a weight. A weight that is FP8 already has scales for one direction only."""
+    """If it is by a weight. A quantised one has scales for one direction only.
+
+    No kernel has both four-bit weights and rows with several scales.
+    """
     b, dtype = product.b, product.a.dtype
     if product.fp8 or shared.precision is None:
         return product
@@ -48,7 +52,10 @@ def _with_fp8_weight(shared: Shared, product: Product) -> Product:
     if not is_weight or any(map(shared.builder.is_empty, (product.a, b, product.out))):
         return product
     if isinstance(b, Quantized):
-        return product._replace(fp8=b.transposed and shared.fp8_kernel(dtype) is not None)
+        arrived = shared.arrived.get(product.a)
+        has_spans = arrived is not None and arrived.scales.shape[1] > 1
+        suits = b.transposed and not (has_spans and BY_CODE[b.packing.code].bits == 4)
+        return product._replace(fp8=suits and shared.fp8_kernel(dtype) is not None)
     copy = shared.fp8_copy(b.mT, dtype)
     return product if copy is None else product._replace(b=copy.mT, fp8=True)
 

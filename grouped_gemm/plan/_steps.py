@@ -8,6 +8,7 @@ from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.plan._spec import Spec
 from grouped_gemm.runtime import Machine, layout
+from grouped_gemm.runtime.checks import weight_dtype
 from grouped_gemm.steps import (
     ROWS,
     Activate,
@@ -63,8 +64,9 @@ class Steps:
         return Groups(sizes, starts, sizes is not None and spec.dims == 2, zeroes)
 
     def routed(self, sizes: Value) -> Groups[Value]:
-        """Nothing reads the rows of dropped slots."""
-        return Groups(sizes, zero_unused=False, routed=True)
+        """Nothing reads the rows of dropped slots. They are zeroed only if they are kept."""
+        zeroes = self.spec.keep and not self.spec.option("recompute")
+        return Groups(sizes, zero_unused=zeroes, routed=True)
 
     def scaled(self, rows: Value, scales: Value | None) -> Value:
         """What rows stand for, if they arrive in FP8, in the type of the products."""
@@ -113,6 +115,13 @@ class Steps:
         out = out or self.builder.empty(shape, dtype or a.dtype)
         bias = bias and as_stack(bias, 2)
         self.multiply(Product(a, as_stack(b), groups, out, bias, gather=routing, adapter=adapter))
+        return out
+
+    def dots(self, a: Value, bias: Value, groups: Groups[Value], routing: Sorted | None) -> Value:
+        """[M, 1]: each row's with its group's bias, in the type of the routing weights."""
+        out = self.builder.empty((ROWS if routing else a.shape[0], 1), weight_dtype(a.dtype))
+        column = as_stack(bias.unsqueeze(len(bias.shape)))
+        self.multiply(Product(a, column, groups, out, gather=routing, may_round=True))
         return out
 
     def ended(

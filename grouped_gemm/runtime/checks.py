@@ -155,9 +155,15 @@ def precision(value: object, weights: Mapping[str, Any]) -> None:
     if value != "fp8":
         raise ValueError(f"precision is {value!r}; expected 'fp8' or None")
     for name, weight in weights.items():
-        if is_packed(weight) and weight.format != "fp8":
+        if is_packed(weight) and weight.format == "int8":
             raise ValueError(
-                f"precision is 'fp8', but {name} is {weight.format}; expected fp8 or plain weights"
+                f"precision is 'fp8', but {name} is int8, whose values FP8 cannot hold; expected "
+                "fp8, four-bit or plain weights"
+            )
+        if is_packed(weight) and weight.order is not None:
+            raise ValueError(
+                f"precision is 'fp8', but {name}'s columns are out of order, as GPTQ's desc_act "
+                "leaves them; expected precision=None"
             )
 
 

@@ -128,6 +128,7 @@ class Product(NamedTuple):
     adapter: Adapter | None = None
     ending: Ending | None = None
     column_sums: Value | None = None  # [K], which receives a's, if trans_a and the product is dense
+    may_round: bool = False  # an fp32 result to the inputs' type
     fp8: bool = False  # b is FP8, and a's rows are to be cast to it
     arrived: Scaled | None = None  # what `a` stands for, if FP8 rows need no cast
     row_scales: Value | None = None  # by sorted row, once `a` is FP8

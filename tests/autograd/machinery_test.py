@@ -175,7 +175,7 @@ def test_backward_runs_only_what_is_needed_on_the_forced_backend(target, needed,
     inputs = [*operands(target, "plain", SIZES, 16, 24), target.randn(3, 24)]
     inputs[needed].requires_grad_()
     gmm(*inputs[:2], target.sizes(SIZES), bias=inputs[2], backend=target.backend).sum().backward()
-    products = [name for name in steps if name.endswith((".product", "loop"))]
+    products = [name for name in steps if name.endswith((".product", "loop", ".find_ends"))]
     assert [name.partition(".")[0] for name in products] == [target.backend] * 2
 
 

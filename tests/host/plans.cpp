@@ -14,7 +14,7 @@ extern "C" void problem_list(int experts, int columns, int trans_a, int* result)
   result[2] = list.count();
 }
 
-// Writes the width, the splits and the bytes of shared memory.
+// Writes the width, the splits, the bytes of shared memory, and whether it is the narrow kernel.
 extern "C" void warp_plan(int groups, int rows, int n, int k, int bits, int sms, int shared_bytes,
                           int* result) {
   const WarpPlan plan =
@@ -23,6 +23,7 @@ extern "C" void warp_plan(int groups, int rows, int n, int k, int bits, int sms,
   result[0] = plan.max_width();
   result[1] = plan.splits();
   result[2] = plan.shared_bytes(layout_of(bits == 4 ? Format::kInt4 : Format::kInt8));
+  result[3] = plan.narrow;
 }
 
 // Looks up each key, and writes the step at which its value was made.

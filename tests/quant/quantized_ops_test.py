@@ -377,7 +377,7 @@ GPUS = {"A100": (108, 164), "RTX 4090": (128, 100), "H100": (132, 228)}  # SMs, 
 
 
 def plan(host_code, groups, rows, n, k, bits=4, gpu="H100"):
-    result = (ctypes.c_int * 3)()
+    result = (ctypes.c_int * 4)()
     host_code.warp_plan(groups, rows, n, k, bits, GPUS[gpu][0], GPUS[gpu][1] * 1024, result)
     return tuple(result)
 
@@ -389,8 +389,8 @@ def plan(host_code, groups, rows, n, k, bits=4, gpu="H100"):
     st.sampled_from(list(GPUS)),
 )
 def test_a_plan_fits_its_gpu(host_code, groups, rows, n, k, bits, gpu):
-    width, splits, shared_bytes = plan(host_code, groups, rows, n, k, bits, gpu)
-    assert width in (8, 16, 32, 64)
+    width, splits, shared_bytes, narrow = plan(host_code, groups, rows, n, k, bits, gpu)
+    assert width in ((8, 16, 32) if narrow else (16, 32, 64))
     assert splits in (1, 2, 4)
     assert 4 * width * 36 * 4 <= shared_bytes <= (GPUS[gpu][1] - 1) * 1024  # the epilogue's sums
 
@@ -398,7 +398,7 @@ def test_a_plan_fits_its_gpu(host_code, groups, rows, n, k, bits, gpu):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("rows", [8, 32, 64, 4096])
 def test_two_blocks_share_100_kb(host_code, bits, rows):
-    *_, shared_bytes = plan(host_code, 1, rows, 14_336, 4096, bits, "RTX 4090")
+    shared_bytes = plan(host_code, 1, rows, 14_336, 4096, bits, "RTX 4090")[2]
     assert 2 * (shared_bytes + 1024) <= 100 * 1024 or (bits, rows >= 64) == (8, True)
 
 

@@ -20,7 +20,7 @@ struct Params {
   Stack a, bias, out;          // up: tokens to a row for each slot. down: the reverse
   Activation activation;
   int blocks_each;  // for a row of `out`
-  bool casts;       // the rows of `a` to FP8, for FP8 weights
+  bool casts;       // the rows of `a` to FP8
 };
 
 // Gives `peaks` the largest magnitude of each of that many rows, from `first` on.
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   load_weights();
   if (!kUp) follow_earlier_kernels();
   const int first_line = kUp ? row / top_k : first_slot;
-  constexpr bool kMayCast = format == Format::kFp8;
+  constexpr bool kMayCast = format != Format::kPlain && format != Format::kInt8;
   __shared__ uint32_t peaks[GG_FEW_SLOTS_TOP_K];
   if (kMayCast && params.casts) find_peaks(params.a, first_line, slots, peaks);
 
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       if (params.casts) {
         const fp8::LineScale scale = fp8::scale_of<Element>(peaks[slot]);
         chunk.cast_vector(scale);
-        low = high = __uint_as_float(scale.scale);
+        low *= __uint_as_float(scale.scale), high *= __uint_as_float(scale.scale);
       }
     }
     float sums[4] = {};

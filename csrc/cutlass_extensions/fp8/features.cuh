@@ -9,41 +9,42 @@
 namespace grouped_gemm::fp8 {
 
 // Element is the type of the bias and of an epilogue's tensors. With Spans, the rows have a scale
-// for each stage, and without it one for all of the depth.
-template <class Element, class Output, Operand gathered = Operand::kNone, bool Spans = false>
-struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, Format::kFp8> {
-  using Factor = cutlass::float_e4m3_t;
-  static constexpr bool kSpans = Spans, kSplits = false;
-  static constexpr int kStageDepth = kLineBytes;
-  static_assert(kStageDepth == kBlock);
-  static constexpr int kMaxWidth = Spans || Config::kGatherWarps ? kWidestTile : 256;
-  static constexpr bool kNarrows = kMaxWidth > kWidestTile;
-  GG_HOST_DEVICE int max_width() const { return kNarrows ? this->widest : kMaxWidth; }
+// for each 128 of the depth, and without it one for all.
+template <class Element, class Output, Format format, Operand gathered = Operand::kNone,
+          bool Spans = false>
+struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, format, false,
+                             cutlass::float_e4m3_t, Spans ? kWidestTile : 256> {
+  static_assert(Config::kLineDepth == kBlock);
+  static constexpr bool kSpans = Spans;
   // A wider tile is multiplied in halves, since each has a second accumulator.
-  static constexpr int kWidestPart = Spans ? 128 : Config::kGatherWarps ? 160 : 192;
+  static constexpr int kWidestPart =
+      Spans || format != Format::kFp8 ? 128 : Config::kGatherWarps ? 160 : 192;
+};
 
-  static constexpr int kFeatureBytes = Config::kSlabs * kSlabBytes + 1024;
-  static constexpr int kStages = 200 * 1024 / (kFeatureBytes + kMaxWidth * kLineBytes);
+// Features whose parameters also have the rows' scales, by sorted row.
+template <class Features>
+struct WithRowScales : Features {
+  struct Params : Features::Params {
+    const float* row_scales;
+    int row_stride;
+  };
 };
 
 template <class Config>
 struct Features {
-  static constexpr int kRuns = Config::kStageDepth / kRun;
+  static constexpr int kRuns = kBlock / kRun;
 
   // What lies in a stage.
   struct Stage {
     char values[Config::kSlabs][kRuns][kSlab][kRun];
     float scales[Config::kSlabs][kSlab];
   };
-  static_assert(sizeof(Stage) <= Config::kFeatureBytes);
 
   struct Params {
     CUtensorMap values;  // {a strip's run, strips, runs, matrices}
     CUtensorMap scales;  // {a strip's scales, strips, matrices, 1}
     SlabMap slabs;
     int group_shift;
-    const float* row_scales;
-    int row_stride;
   };
 
   __device__ static int slab_bytes(const Params&) { return sizeof(Stage) / Config::kSlabs; }

@@ -1,4 +1,4 @@
-// Everything about a kernel that is fixed at compile time.
+// The shape of a kernel. A launch chooses only the width of its tiles and the ring of its stages.
 #pragma once
 
 #include "cutlass_extensions/quantized/weights.hpp"
@@ -31,11 +31,12 @@ enum class Product {
 enum class Operand { kNone, kFeatures, kColumns };
 
 template <class Element_, class Output_, Product product, Operand gathered = Operand::kNone,
-          Format format = Format::kPlain, bool Symmetric = false>
+          Format format = Format::kPlain, bool Symmetric = false, class Factor_ = Element_,
+          int MostColumns = 256>
 struct KernelConfig {
   using Element = Element_;
   using Output = Output_;
-  using Factor = Element;  // what the MMAs multiply
+  using Factor = Factor_;  // what the MMAs multiply
   static_assert(sizeof(Element) * kSlab == kLineBytes);
 
   static constexpr Ragged kRagged =
@@ -52,14 +53,14 @@ struct KernelConfig {
   static constexpr int kWeightBits = layout_of(format).bits;
   static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
   // See PackedFeatures::split.
-  static constexpr bool kSplits = kWeightBits < 16 && sizeof(Output) == 4;
+  static constexpr bool kSplits = kWeightBits < 16 && sizeof(Output) == 4 && sizeof(Factor) == 2;
   // One consumer holds all of a tile, or else each holds one slab. Then a weight that is unpacked
   // serves more columns, and one consumer's MMAs run while the other unpacks.
   static constexpr bool kCooperates = kWeightBits < 16;
   static constexpr int kTileConsumers = kCooperates ? kConsumers : 1;
   static constexpr int kTeams = kConsumers / kTileConsumers;  // which take tiles in turn
   // With four warpgroups, ptxas gives one instruction at most 128 registers.
-  static constexpr int kMaxWidth = kCooperates && !kGatherWarps ? 256 : kWidestTile;
+  static constexpr int kMaxWidth = kCooperates && !kGatherWarps ? MostColumns : kWidestTile;
   // Steps of 16 are no faster, for twice the code. A ragged depth loads its columns in whole slabs.
   static constexpr int kWidthStep = kRagged == Ragged::kRows ? 32 : kSlab;
 
@@ -67,16 +68,35 @@ struct KernelConfig {
   static constexpr int kBand = 12;  // column tiles that are walked together, to keep them in L2
 
   static_assert(kMaxWidth % kWidthStep == 0);
-  static constexpr bool kNarrows = kMaxWidth > kWidestTile;  // a launch may lower `widest`
-  int widest = kMaxWidth;
-  GG_HOST_DEVICE int max_width() const { return kNarrows ? widest : kMaxWidth; }
   GG_HOST_DEVICE static int tile_features() { return kClusterSize * kBlockFeatures; }
 
-  static constexpr int kStageDepth = kSlab;
-  // Packed weights come with their scales.
-  static constexpr int kFeatureBytes =
-      kBlockFeatures * kStageDepth * kWeightBits / 8 + (kWeightBits < 16) * 2048;
-  static constexpr int kStages = 200 * 1024 / (kFeatureBytes + kMaxWidth * kLineBytes);
+  // A stage has the features, and then one or more slabs of columns, each a line deep. Every stage
+  // costs the same instructions to load, so packed weights under narrow tiles get deeper ones.
+  static constexpr int kLineDepth = kLineBytes / sizeof(Factor);
+  static constexpr int kRingBytes = 200 * 1024, kMostStages = kCooperates ? 12 : 5;
+  struct Ring {
+    int widest = kMaxWidth, line_shift = 0, feature_bytes = kSlabs * kSlabBytes;
+    int stage_bytes = feature_bytes + (widest * kLineBytes << line_shift);
+    int stages = lesser(kRingBytes / stage_bytes, kMostStages);
+  } chosen;  // if the consumers cooperate
+
+  GG_HOST_DEVICE Ring ring() const { return kCooperates ? chosen : Ring{}; }
+  GG_HOST_DEVICE int max_width() const { return ring().widest; }
+  GG_HOST_DEVICE int lines() const { return 1 << ring().line_shift; }
+  GG_HOST_DEVICE int stage_depth() const { return kLineDepth << ring().line_shift; }
+  GG_HOST_DEVICE int steps(int depth) const {
+    return divide_up(depth + stage_depth() - kLineDepth, kLineDepth) >> ring().line_shift;
+  }
+
+  // For tiles of up to that width. feature_bytes is a function of a stage's depth.
+  template <class F>
+  void choose(int widest, int most_depth, F feature_bytes) {
+    constexpr int kFewestStages = 4;
+    for (int shift = 0; shift == 0 || kLineDepth << shift <= most_depth; ++shift) {
+      const Ring deeper{widest, shift, divide_up(feature_bytes(kLineDepth << shift), 1024) * 1024};
+      if (shift == 0 || deeper.stages >= kFewestStages) chosen = deeper;
+    }
+  }
 };
 
 }  // namespace grouped_gemm

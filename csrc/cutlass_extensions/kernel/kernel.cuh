@@ -29,7 +29,7 @@ struct Kernel {
   };
 
   struct Storage {
-    typename Pipe::Stage stages[Config::kStages];
+    alignas(1024) char ring[Config::kRingBytes];
     typename Epilogue::Storage epilogue;
     typename Pipe::Barriers barriers;
     typename Scheduler::Storage scheduler;
@@ -68,13 +68,17 @@ struct Kernel {
   }
 
  private:
+  __device__ static Pipe pipe(const Params& params, Storage& storage, const Tile& tile) {
+    return {params.scheduler.tiling.shape, storage.ring, storage.barriers, tile.step};
+  }
+
   __device__ __forceinline__ static void produce(const Params& params, Storage& storage) {
     for (unsigned serial = 0;; ++serial) {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
       if (cute::elect_one_sync()) {
-        Mainloop::load(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
-                       Scheduler::kLead, [&] { Scheduler::want_next(storage.scheduler); });
+        Mainloop::load(params.mainloop, pipe(params, storage, tile), tile, Scheduler::kLead,
+                       [&] { Scheduler::want_next(storage.scheduler); });
       }
       __syncwarp();
     }
@@ -84,15 +88,14 @@ struct Kernel {
     for (unsigned serial = 0;; ++serial) {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
       if (tile.width == 0) return;
-      Mainloop::gather(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile);
+      Mainloop::gather(params.mainloop, pipe(params, storage, tile), tile);
     }
   }
 
   __device__ __forceinline__ static void consume(const Params& params, Storage& storage,
                                                  int consumer) {
     Epilogue epilogue(storage.epilogue, consumer);
-    // Taking turns also keeps a warpgroup from waiting on a stage a whole phase too early.
-    const Turns<kMmaTurn, !Config::kCooperates> turns(consumer);
+    const Turns<kMmaTurn, Mainloop::kTakesTurns> turns(consumer);
 
     for (unsigned serial = consumer % Config::kTeams;; serial += Config::kTeams) {
       const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
@@ -101,9 +104,7 @@ struct Kernel {
       with_width<Config>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs / Config::kTileConsumers, decltype(width)::value> acc;
-        turns.wait();
-        Mainloop::multiply(params.mainloop, Pipe(storage.stages, storage.barriers, tile.step), tile,
-                           acc, [&] { turns.pass(); });
+        Mainloop::multiply(params.mainloop, pipe(params, storage, tile), tile, acc, turns);
         epilogue.begin(params.epilogue, tile, acc, held);
       });
       epilogue.finish(params.epilogue, tile, held);

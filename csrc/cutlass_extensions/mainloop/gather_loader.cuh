@@ -62,15 +62,20 @@ struct GatherLoader {
     const int own_width = params.width - kVectorBytes / kBytes * lane();
     with_width<Config>(tile.width, [&](auto width) {
 #pragma unroll 1
-      for (int k = 0; k < tile.depth; k += Config::kStageDepth, from += kLineBytes) {
+      for (int k = 0; k < tile.depth;) {
         pipeline.acquire();
-        const uint32_t to = own_vector(pipeline.stage().columns);
+        uint32_t to = own_vector(pipeline.stage().columns);
+#pragma unroll 1
+        do {
 #pragma unroll
-        for (int pass = 0; pass < width / kLinesAtOnce; ++pass) {
-          const bool may_lack = pass * kLinesAtOnce >= width - Config::kWidthStep;
-          copy(true, to + pass * kLinesAtOnce * kLineBytes, address(from, rows[pass], sign_of(k)),
-               k >= own_width || (may_lack && rows[pass] == kNoRow));
-        }
+          for (int pass = 0; pass < width / kLinesAtOnce; ++pass) {
+            const bool may_lack = pass * kLinesAtOnce >= width - Config::kWidthStep;
+            copy(true, to + pass * kLinesAtOnce * kLineBytes, address(from, rows[pass], sign_of(k)),
+                 k >= own_width || (may_lack && rows[pass] == kNoRow));
+          }
+          k += Config::kLineDepth, from += kLineBytes;
+          to += pipeline.shape.max_width() * kLineBytes;
+        } while (Config::kCooperates && k & pipeline.shape.stage_depth() - 1);
         pipeline.arrive_after_copies();
         pipeline.advance();
       }
@@ -82,7 +87,7 @@ struct GatherLoader {
                                      const Tile& tile) {
     constexpr bool kFeatures = Config::kGathered == Operand::kFeatures;
     constexpr int kSlabs = kFeatures ? Config::kSlabs : Config::kMaxWidth / kSlab;
-    constexpr int kPasses = Config::kStageDepth / kLinesAtOnce;
+    constexpr int kPasses = Config::kLineDepth / kLinesAtOnce;
     const int first = (kFeatures ? tile.feature : tile.column) + kVectorBytes / kBytes * lane();
     const int own_width =
         lesser(params.width - first, kFeatures ? Config::kBlockFeatures : tile.width);
@@ -95,7 +100,7 @@ struct GatherLoader {
       slot = slot_of(params, tile, k + kRowsLookedUp);
 #pragma unroll
       for (int stage = 0; stage < kLanes / kPasses; ++stage) {
-        if (stage > 0 && k + stage * Config::kStageDepth >= tile.depth) return;
+        if (stage > 0 && k + stage * Config::kLineDepth >= tile.depth) return;
         unsigned rows[kPasses];
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {

@@ -14,7 +14,7 @@ struct Mainloop {
   using Pipe = Pipeline<Config>;
   using Factor = typename Config::Factor;
   static constexpr int kSliceBytes = 32, kMmaDepth = kSliceBytes / sizeof(Factor);
-  static constexpr int kSlices = Config::kStageDepth / kMmaDepth;
+  static constexpr int kSlices = Config::kLineDepth / kMmaDepth;
 
   struct Params {
     typename Loader::Params loader;
@@ -25,37 +25,43 @@ struct Mainloop {
     Gatherer::load(params.gatherer, pipeline, tile);
   }
 
-  // Calls nearly_done() once, `lead` stages before the last is loaded.
+  // Calls nearly_done() once, `lead` of the depth before the last stage is loaded.
   template <class F>
   __device__ static void load(const Params& params, Pipe pipeline, const Part& tile, int lead,
                               F nearly_done) {
-    const int steps = divide_up(tile.depth, Config::kStageDepth);
-    if (steps <= lead) nearly_done();
+    const int step = pipeline.shape.stage_depth();
+    const int call_at = (pipeline.shape.steps(tile.depth) - 1) * step - lead;
+    if (call_at < 0) nearly_done();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      Loader::load(params.loader, pipeline, tile, step * Config::kStageDepth);
+    for (int k = 0; k < tile.depth; k += step) {
+      Loader::load(params.loader, pipeline, tile, k);
       pipeline.advance();
-      if (steps - 1 - step == lead) nearly_done();
+      if (k == call_at) nearly_done();
     }
   }
 
-  // Sets `acc` to the product. Calls nearly_done() once, when the last stage has arrived.
-  template <class Acc, class F>
+  // A consumer's turn lasts until its tile's last stage has arrived. That also keeps the other from
+  // waiting on a stage a whole phase too early.
+  static constexpr bool kTakesTurns = true;
+
+  // Sets `acc` to the product.
+  template <class Acc, class Turns>
   __device__ __forceinline__ static void multiply(const Params&, Pipe pipeline, const Part& tile,
-                                                  Acc& acc, F nearly_done) {
+                                                  Acc& acc, const Turns& turns) {
+    turns.wait();
     // Letting the first MMA overwrite an undefined accumulator instead makes ptxas spill it.
     acc.for_each([](float& value, int, int) { value = 0; });
     acc.fence();
 
     // A ragged depth ends anywhere, so its last stage skips the slices that hold only zeros.
     constexpr bool kShortEnd = Config::kRagged == Ragged::kDepth;
-    const int steps = divide_up(tile.depth, Config::kStageDepth);
+    const int steps = pipeline.shape.steps(tile.depth);
     const int short_end = kShortEnd ? divide_up(tile.depth, kMmaDepth) % kSlices : 0;
 
     int held = -1;  // the stage that the MMAs in flight are reading
     auto begin = [&](bool last) {
       pipeline.wait();
-      if (last) nearly_done();
+      if (last) turns.pass();
     };
     auto commit = [&] {
       cute::warpgroup_commit_batch();
@@ -86,17 +92,17 @@ struct Mainloop {
       mmas<Acc::kSlabs>(pipeline.stage(), slice, acc);  // a slab too many is never stored
       commit();
     }
-    if (steps == 0) nearly_done();
+    if (steps == 0) turns.pass();
     cute::warpgroup_wait<0>();
     acc.fence();
     if (held >= 0) pipeline.release(held);
   }
 
  protected:
-  // From that column on, which is a multiple of 8.
-  __device__ __forceinline__ static uint64_t describe_columns(const typename Pipe::Stage& stage,
-                                                              int slice, int first = 0) {
-    return describe<kColumnMajor>(stage.columns, first * kLineBytes, slice);
+  // Of a slab of them, from that column on, which is a multiple of 8.
+  __device__ __forceinline__ static uint64_t describe_columns(const char* columns, int slice,
+                                                              int first = 0) {
+    return describe<kColumnMajor>(columns, first * kLineBytes, slice);
   }
 
   // Starts the MMA of one slab and one slice of the depth.
@@ -107,7 +113,16 @@ struct Mainloop {
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Factor, Factor, float, Shape,
                                                          kFeatureMajor, kColumnMajor>());
     static_assert(sizeof(typename Op::CRegisters) == sizeof(values));
-    fma<Op>(features, columns, values, adds, std::make_index_sequence<Values>{});
+    fma<Op>(values, adds, std::make_index_sequence<Values>{}, features, columns);
+  }
+
+  // Likewise with the features in registers.
+  template <int Values>
+  __device__ __forceinline__ static void mma(const uint32_t (&a)[4], uint64_t columns,
+                                             float (&values)[Values], bool adds = true) {
+    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<2 * Values>, cute::Int<kMmaDepth>>;
+    using Op = decltype(cute::SM90::GMMA::rs_op_selector<Factor, Factor, float, Shape>());
+    fma<Op>(values, adds, std::make_index_sequence<Values>{}, a[0], a[1], a[2], a[3], columns);
   }
 
   __device__ __forceinline__ static uint64_t placed(cute::GmmaDescriptor fixed, const char* operand,
@@ -139,15 +154,15 @@ struct Mainloop {
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
       mma(describe<kFeatureMajor>(stage.features, slab * kSlabBytes, slice),
-          describe_columns(stage, slice), acc.values[slab]);
+          describe_columns(stage.columns, slice), acc.values[slab]);
     }
   }
 
-  template <class Op, size_t... I>
-  __device__ __forceinline__ static void fma(uint64_t a, uint64_t b, float* values, bool adds,
-                                             std::index_sequence<I...>) {
+  template <class Op, size_t... I, class... Operands>
+  __device__ __forceinline__ static void fma(float* values, bool adds, std::index_sequence<I...>,
+                                             Operands... operands) {
     using Scale = cute::SM90::GMMA::ScaleOut;
-    Op::fma(a, b, values[I]..., adds ? Scale::One : Scale::Zero);
+    Op::fma(operands..., values[I]..., adds ? Scale::One : Scale::Zero);
   }
 };
 

@@ -1,4 +1,4 @@
-// TmaLoader's features when they are quantised weights. They arrive packed, and UnpackingMainloop
+// TmaLoader's features when they are quantised weights. They arrive packed, and a mainloop
 // turns them into registers.
 #pragma once
 
@@ -11,22 +11,34 @@ template <class Config>
 struct PackedFeatures {
   using Unpack = Unpacker<typename Config::Element, Config::kFormat>;
   static constexpr int kStrips = kSlab / kStrip;  // one for each warp
-  static constexpr int kPieces = Config::kStageDepth / Unpack::kPieceDepth;
-  static constexpr int kGroups =
-      Config::kStageDepth / Unpack::kSmallestGroup;  // from the stage's first on
+  // A box's line has at most 256 elements, which for the values are of 8 bytes.
+  using Word = int64_t;
+  static constexpr int kMostDepth = 256 * sizeof(Word) / kPieceBytes * Unpack::kPieceDepth;
 
-  // What lies in a stage in place of a slab.
-  struct alignas(128) Slab {
-    uint4 values[kStrips][kPieces][32];
-    char scales[kStrips][kGroups][Unpack::kGroupBytes];
-    int8_t zeros[kStrips][kGroups][kStrip];
+  // What lies in a stage in place of a slab: the values, the scales and the zero points, each by
+  // strip. The groups are those from the stage's first on.
+  struct Slab {
+    int strip_bytes, groups, scales_at, zeros_at, bytes, loaded_bytes;
+
+    Slab(const QuantizedWeights& weights, int depth)
+        : strip_bytes(depth / Unpack::kPieceDepth * kPieceBytes),
+          groups(std::max(depth >> weights.group_shift, 1)),
+          scales_at(kStrips * strip_bytes),
+          zeros_at(scales_at + box_room(Unpack::kGroupBytes)),
+          bytes(zeros_at + (weights.zeros ? box_room(kStrip) : 0)),
+          loaded_bytes(scales_at +
+                       kStrips * groups * (Unpack::kGroupBytes + (weights.zeros ? kStrip : 0))) {}
+
+    int box_room(int group_bytes) const {
+      return divide_up(kStrips * groups * group_bytes, 128) * 128;
+    }
   };
-  static_assert(Config::kSlabs * sizeof(Slab) <= Config::kFeatureBytes);
 
   // Each map has the dimensions {a strip's elements, strips, matrices, 1}.
   struct Params {
     CUtensorMap values, scales, zeros;
     SlabMap slabs;
+    Slab slab;
     QuantizedWeights weights;
     int split_features, split_depth;  // of each split
   };
@@ -41,26 +53,55 @@ struct PackedFeatures {
     return index * params.split_depth;
   }
 
-  __device__ static int slab_bytes(const Params& params) {
-    return sizeof(Slab) - (params.weights.zeros ? 0 : sizeof(Slab::zeros));
-  }
+  __device__ static int slab_bytes(const Params& params) { return params.slab.loaded_bytes; }
 
   __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
                               int k) {
-    const int word = k / Unpack::kPieceDepth * (kPieceBytes / 4);
+    const int word = k / Unpack::kPieceDepth * (kPieceBytes / sizeof(Word));
     const int group = k >> params.weights.group_shift;
 #pragma unroll
     for (int i = 0; i < Config::kSlabs; ++i) {
-      Slab& slab = reinterpret_cast<Slab*>(to)[i];
+      char* slab = to + i * params.slab.bytes;
       const int strip = params.slabs.feature(tile, i) / kStrip;
       auto copy = [&](const CUtensorMap& map, void* box, int x) {
         cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kCacheHint, box, x, strip, tile.group, 0);
       };
-      copy(params.values, slab.values, word);
-      copy(params.scales, slab.scales, (Unpack::kHeadBytes + group * Unpack::kGroupBytes) / 4);
-      if (params.weights.zeros) copy(params.zeros, slab.zeros, group * kStrip);
+      copy(params.values, slab, word);
+      copy(params.scales, slab + params.slab.scales_at,
+           (Unpack::kHeadBytes + group * Unpack::kGroupBytes) / 4);
+      if (params.weights.zeros) copy(params.zeros, slab + params.slab.zeros_at, group * kStrip);
     }
   }
+
+  // This warp's strip in a slab, from that depth of its stage on.
+  struct Strip {
+    const char *values, *scales;
+    const int8_t* zeros;
+  };
+  __device__ static Strip strip_from(const Params& params, const char* slab, unsigned k) {
+    const int group =
+        warp() * params.slab.groups +
+        (Unpack::kFixedGroup ? k / Unpack::kSmallestGroup : k >> params.weights.group_shift);
+    return {slab + warp() * params.slab.strip_bytes + k * (kPieceBytes / Unpack::kPieceDepth),
+            slab + params.slab.scales_at + group * Unpack::kGroupBytes,
+            reinterpret_cast<const int8_t*>(slab) + params.slab.zeros_at + group * kStrip};
+  }
+
+  // Applies the factors that a format keeps for whole features.
+  template <class Acc>
+  __device__ __forceinline__ static void scale_by_heads(const Params& params, Tile tile, Acc& acc) {
+    if constexpr (Unpack::kHeadBytes > 0) {
+      split(params, tile);
+      const int feature = params.slabs.feature(tile, Acc::block_slab(0));
+      const int64_t strip = params.weights.strip(tile.group, feature / kStrip + warp());
+      const float factors[] = {Unpack::factor(params.weights, strip, 0),
+                               Unpack::factor(params.weights, strip, 1)};
+      acc.for_each([&](float& value, int, int half) { value *= factors[half]; });
+    }
+  }
+
+ private:
+  __device__ static int warp() { return threadIdx.x % kWarpgroupThreads / 32; }
 };
 
 }  // namespace grouped_gemm

@@ -14,18 +14,17 @@ class Pipeline {
  public:
   // Operands are slabs of 64 lines of 128 bytes, in TMA's 128-byte swizzle. A line runs along the
   // depth if the operand is depth-major, and along 64 features or columns if not.
-  struct alignas(1024) Stage {
-    char features[Config::kFeatureBytes];
-    char columns[Config::kMaxWidth * kLineBytes];
+  struct Stage {
+    char *features, *columns;
   };
 
   struct Barriers {
-    uint64_t full[Config::kStages];
-    uint64_t empty[Config::kStages];
+    uint64_t full[Config::kMostStages];
+    uint64_t empty[Config::kMostStages];
   };
 
   __device__ static void init(Barriers& barriers) {
-    for (int i = 0; i < Config::kStages; ++i) {
+    for (int i = 0; i < Config::kMostStages; ++i) {
       Barrier::init(&barriers.full[i], 1 + 32 * Config::kGatherWarps);
       // A loader writes to every block of the cluster, so it waits for the readers in all of them.
       Barrier::init(&barriers.empty[i],
@@ -33,17 +32,24 @@ class Pipeline {
     }
   }
 
-  __device__ Pipeline(Stage* stages, Barriers& barriers, int step)
-      : stages_(stages),
+  __device__ Pipeline(const Config& shape, char* ring, Barriers& barriers, int step)
+      : shape(shape),
+        ring_(ring),
         barriers_(barriers),
-        phase_(step >= Config::kStages),
-        index_(step - phase_ * Config::kStages) {}
+        phase_(step >= shape.ring().stages),
+        index_(step - phase_ * shape.ring().stages) {}
 
-  __device__ Stage& stage() const { return stages_[index_]; }
+  const Config& shape;
+
+  __device__ Stage stage() const {
+    char* features = ring_ + index_ * shape.ring().stage_bytes;
+    return {features, features + shape.ring().feature_bytes};
+  }
+
   __device__ int index() const { return index_; }
 
   __device__ void advance() {
-    if (++index_ == Config::kStages) {
+    if (++index_ == shape.ring().stages) {
       index_ = 0;
       phase_ ^= 1;
     }
@@ -72,7 +78,7 @@ class Pipeline {
   }
 
  private:
-  Stage* stages_;
+  char* ring_;
   Barriers& barriers_;
   int phase_, index_;
 };

@@ -17,8 +17,8 @@ struct WarpPlan {
   static constexpr int kWarpFeatures = kStrips * kStrip;
   static constexpr int kWidestTile = 64;
   // There are two kernels. One takes narrow tiles, with two pieces of each strip in a stage. The
-  // other has more registers, for any tile, and stages of 64 of the depth.
-  static constexpr int kNarrowTile = 32;
+  // other has more registers, for tiles in steps of 16, and stages of 64 of the depth.
+  static constexpr int kNarrowTile = 32, kLeastWideShift = 4;
   GG_HOST_DEVICE static constexpr int resident_blocks(bool narrow) { return narrow ? 4 : 2; }
   GG_HOST_DEVICE static constexpr int warp_depth(const Layout& layout, bool narrow) {
     return narrow ? 2 * layout.piece_depth() : 64;
@@ -75,7 +75,8 @@ struct Occupancy {
     const WarpPlan narrow{width_shift, split_shift};
     const bool suits =
         narrow.max_width() <= WarpPlan::kNarrowTile && blocks(narrow, layout) >= 2 * sms;
-    return {width_shift, split_shift, suits};
+    return {suits ? width_shift : std::max(width_shift, WarpPlan::kLeastWideShift), split_shift,
+            suits};
   }
 };
 

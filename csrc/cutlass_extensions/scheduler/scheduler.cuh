@@ -18,9 +18,9 @@ struct Scheduler {
   static constexpr int kSlots = 4;
   static constexpr int kWords = sizeof(Tile) / sizeof(int);
   static_assert(kSlots % kConsumers == 0, "the consumers read alternate slots");
-  // The next tile is claimed this many stages before the loader needs it: soon enough to hide the
-  // atomic, and late enough for neighbouring tiles to start together.
-  static constexpr int kLead = 16;
+  // The next tile is claimed this much of the depth before the loader needs it: soon enough to hide
+  // the atomic, and late enough for neighbouring tiles to start together.
+  static constexpr int kLead = 16 * Config::kLineDepth;
   // See Claims. Beside a gathering warpgroup, this warp lacks the registers.
   static constexpr bool kWaves = Config::kGatherWarps == 0;
   using Barrier = cutlass::arch::ClusterBarrier;
@@ -70,7 +70,8 @@ struct Scheduler {
       }
       if (kWaves) __syncwarp();
       tile.step = step;
-      step = (step + divide_up(tile.depth, Config::kStageDepth)) % (2 * Config::kStages);
+      step =
+          (step + params.tiling.shape.steps(tile.depth)) % (2u * params.tiling.shape.ring().stages);
       post(storage, serial, tile);
 
       Barrier::wait(&storage.wanted, serial % 2);

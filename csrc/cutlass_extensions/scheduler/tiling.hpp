@@ -5,7 +5,9 @@
 // which each tile chooses, so a group pays for little more than the rows that it has.
 #pragma once
 
+#include <algorithm>
 #include <climits>
+#include <cmath>
 
 #include "cutlass_extensions/host_device.hpp"
 
@@ -90,6 +92,14 @@ struct Tiling : Extents {
       if (time < least) least = time, best = width;
     }
     return best;
+  }
+
+  // For several groups: a limit that few of them pass, if their sizes differ by chance. It is no
+  // lower, since each tile reads its weights anew.
+  int likely_width() const {
+    const double each = divide_up(rows, std::max(lesser(groups, rows), 1));
+    const int units = std::ceil((1.25 * each + 2 * std::sqrt(each)) / Shape::kWidthStep);
+    return std::clamp(units, 1, Shape::kMaxWidth / Shape::kWidthStep) * Shape::kWidthStep;
   }
 
   // Tile `index` of the group's count(size).

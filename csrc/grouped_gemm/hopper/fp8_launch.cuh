@@ -7,36 +7,70 @@
 
 namespace grouped_gemm::hopper {
 
-template <class Config, class Store>
-void launch_fp8(const Problem& problem, const Fp8Operands& operands,
-                const typename Store::Params& store, const SlabMap& slabs, int features) {
+// These compile in files of their own.
+extern template struct Fp8Products<DType::kBFloat16, true>;
+extern template struct Fp8Products<DType::kFloat16, true>;
+
+// As `packed`, for FP8 weights.
+template <class Config>
+auto in_place(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
+              const SlabMap& slabs, int features) {
   using Features = fp8::Features<Config>;
-  if (Config::kSpans != (operands.row_scales.columns > 1)) {
-    throw std::logic_error("this FP8 product takes one scale for each row");
-  }
-  const QuantizedWeights& weights = operands.weights;
   const Stack values{const_cast<char*>(weights.values), DType::kInt32, weights.matrices,
                      weights.strips, int64_t{weights.pieces} * kPieceBytes / 4};
   const typename Features::Params params{
       runs_map(values, kSlab / kStrip, Features::kRuns),
-      strips_map(weights, weights.scales, DType::kFloat32, weights.groups * kStrip, kStrip),
-      slabs,
-      weights.group_shift,
-      static_cast<const float*>(operands.row_scales.data),
-      static_cast<int>(operands.row_scales.row_stride)};
-  launch_with<Config, Features, fp8::ScalingMainloop, Store>(problem, operands.gather, params,
-                                                             store, slabs, features);
+      strips_map(weights, weights.scales, DType::kFloat32, weights.groups * kStrip, kStrip), slabs,
+      weights.group_shift};
+  auto bytes = [](int) { return sizeof(typename Features::Stage); };
+  return std::pair(tiling_of<Config>(problem, gather, features, fp8::kBlock, bytes), params);
 }
 
-// Calls f with the configuration that suits the rows' scales.
-template <class Element, class Output, class F>
+template <class Config, class Store>
+void launch_fp8(const Problem& problem, const Fp8Operands& operands,
+                const typename Store::Params& store, const SlabMap& slabs, int features) {
+  constexpr bool kUnpacks = Config::kFormat != Format::kFp8;
+  using Features = fp8::WithRowScales<
+      std::conditional_t<kUnpacks, PackedFeatures<Config>, fp8::Features<Config>>>;
+  const auto& [weights, scales, gather] = operands;
+  if (Config::kSpans != (scales.columns > 1) || weights.format != Config::kFormat) {
+    throw std::logic_error("this FP8 product takes other weights, or one scale for each row");
+  }
+  auto run = [&](const auto& tiling_and_params) {
+    const Stack& rows = operands.row_scales;
+    const typename Features::Params params{tiling_and_params.second,
+                                           static_cast<const float*>(rows.data),
+                                           static_cast<int>(rows.row_stride)};
+    launch_with<Config, Features, fp8::ScalingMainloop, Store>(
+        problem, operands.gather, tiling_and_params.first, params, store, slabs);
+  };
+  if constexpr (kUnpacks) {
+    run(packed<Config>(problem, gather, weights, slabs, features));
+  } else {
+    run(in_place<Config>(problem, gather, weights, slabs, features));
+  }
+}
+
+// Calls f with the configuration that suits the weights' format and the rows' scales.
+template <class Element, class Output, bool FourBits, Operand gathered = Operand::kNone, class F>
 void with_fp8_config(const Fp8Operands& operands, F f) {
-  if (operands.row_scales.columns == 1) return f(fp8::Config<Element, Output>{});
-  f(fp8::Config<Element, Output, Operand::kNone, true>{});
+  if constexpr (FourBits) {
+    const Format format = operands.weights.format;
+    if (format == Format::kInt4) return f(fp8::Config<Element, Output, Format::kInt4, gathered>{});
+    if (format == Format::kMxfp4) return f(fp8::Config<Element, Output, Format::kMxfp4, gathered>{});
+    f(fp8::Config<Element, Output, Format::kNvfp4, gathered>{});
+  } else {
+    if constexpr (gathered == Operand::kNone) {
+      if (operands.row_scales.columns > 1) {
+        return f(fp8::Config<Element, Output, Format::kFp8, gathered, true>{});
+      }
+    }
+    f(fp8::Config<Element, Output, Format::kFp8, gathered>{});
+  }
 }
 
-template <DType dtype>
-void Fp8<dtype>::gmm(const Problem& problem, const Fp8Operands& operands) {
+template <DType dtype, bool FourBits>
+void Fp8Products<dtype, FourBits>::gmm(const Problem& problem, const Fp8Operands& operands) {
   using Element = ElementOf<dtype>;
   auto run = [&](auto config) {
     using Store = StagedStore<decltype(config)>;
@@ -44,12 +78,12 @@ void Fp8<dtype>::gmm(const Problem& problem, const Fp8Operands& operands) {
                                         {ragged_map(problem.out, Store::kBoxRows), false},
                                         SlabMap::plain(), problem.out.columns);
   };
-  if (problem.out.dtype == DType::kFloat32) return with_fp8_config<Element, float>(operands, run);
-  with_fp8_config<Element, Element>(operands, run);
+  if (problem.out.dtype == DType::kFloat32) return with_fp8_config<Element, float, FourBits>(operands, run);
+  with_fp8_config<Element, Element, FourBits>(operands, run);
 }
 
-template <DType dtype>
-void Fp8<dtype>::activate(const Problem& problem, const Fp8Operands& operands,
+template <DType dtype, bool FourBits>
+void Fp8Products<dtype, FourBits>::activate(const Problem& problem, const Fp8Operands& operands,
                           const Activation& activation, const Stack& pre,
                           const Stack& row_weights) {
   using Element = ElementOf<dtype>;
@@ -59,8 +93,8 @@ void Fp8<dtype>::activate(const Problem& problem, const Fp8Operands& operands,
     launch_fp8<Config, RowStore<Config, Activate<Element>>>(problem, operands, a.params,
                                                             a.params.slabs, a.features);
   };
-  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Operand::kColumns>{});
-  with_fp8_config<Element, Element>(operands, run);
+  if (operands.gather.slots.data) return with_fp8_config<Element, Element, FourBits, Operand::kColumns>(operands, run);
+  with_fp8_config<Element, Element, FourBits>(operands, run);
 }
 
 template <DType dtype>
@@ -77,8 +111,8 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
         differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
         SlabMap::plain(), width);
   };
-  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Operand::kColumns>{});
-  run(fp8::Config<Element, Element>{});
+  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Format::kFp8, Operand::kColumns>{});
+  run(fp8::Config<Element, Element, Format::kFp8>{});
 }
 
 template <class Element, class Lines>

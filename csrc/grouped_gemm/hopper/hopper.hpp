@@ -46,12 +46,31 @@ struct Fp8Operands {
   Gather gather;
 };
 
-// `dtype` is that of the bias, and of an epilogue's tensors. The functions are as Products's.
-template <DType dtype>
-struct Fp8 {
+// `dtype` is that of the bias, and of an epilogue's tensors. The functions are as Products's. The
+// weights are FP8, or else of four bits, beside rows that have one scale each.
+template <DType dtype, bool FourBits>
+struct Fp8Products {
   static void gmm(const Problem& problem, const Fp8Operands& operands);
   static void activate(const Problem& problem, const Fp8Operands& operands,
                        const Activation& activation, const Stack& pre, const Stack& row_weights);
+};
+
+template <DType dtype>
+struct Fp8 {
+  static void gmm(const Problem& problem, const Fp8Operands& operands) {
+    if (operands.weights.format == Format::kFp8)
+      return Fp8Products<dtype, false>::gmm(problem, operands);
+    Fp8Products<dtype, true>::gmm(problem, operands);
+  }
+
+  template <class... Rest>
+  static void activate(const Problem& problem, const Fp8Operands& operands, const Rest&... rest) {
+    const bool is_fp8 = operands.weights.format == Format::kFp8;
+    (is_fp8 ? Fp8Products<dtype, false>::activate : Fp8Products<dtype, true>::activate)(
+        problem, operands, rest...);
+  }
+
+  // For FP8 weights.
   static void differentiate(const Problem& problem, const Fp8Operands& operands,
                             const Activation& activation, const Stack& pre,
                             const Stack& row_weights, const Stack& grad_pre, const Stack& scaled);

@@ -38,38 +38,49 @@ inline Claims* zeroed_claims(const Problem& problem) {
   return static_cast<Claims*>(problem.counters->take());
 }
 
-// `features` counts them as tiles do, which for paired slabs is not quite as b does. A `depth`
-// replaces a's.
+// `features` counts them as tiles do, which for paired slabs is not quite as b does.
+template <class Config>
+Tiling<Config> tiling_of(const Problem& problem, const Gather& gather, int features) {
+  const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
+  return {problem.extents(rows, features, problem.a.columns)};
+}
+
+// Likewise for packed weights. The last two are as for KernelConfig::choose.
+template <class Config, class F>
+Tiling<Config> tiling_of(const Problem& problem, const Gather& gather, int features, int most_depth,
+                         F feature_bytes) {
+  Tiling<Config> tiling = tiling_of<Config>(problem, gather, features);
+  const int clusters = divide_up(std::max(problem.sms - problem.reserved_sms, 1), Config::kClusterSize);
+  int widest = tiling.likely_width();
+  if (tiling.groups == 1) widest = lesser(widest, tiling.best_width(clusters));
+  tiling.shape.choose(widest, most_depth, feature_bytes);
+  return tiling;
+}
+
 template <class Config, class Features, template <class...> class Loop, class Store>
-void launch_with(const Problem& problem, const Gather& gather,
+void launch_with(const Problem& problem, const Gather& gather, const Tiling<Config>& tiling,
                  const typename Features::Params& weights, const typename Store::Params& store,
-                 const SlabMap& slabs, int features, int depth = 0) {
+                 const SlabMap& slabs) {
   using Loader = TmaLoader<Config, Features>;
   constexpr bool kHalves = std::is_same_v<Features, PlainFeatures<Config>> &&
                            std::is_same_v<Store, StagedStore<Config>> && Config::kGatherWarps == 0;
   using K = Kernel<Config, Scheduler<Config, kHalves>, Loop<Config, Loader, GatherLoader<Config>>,
                    Epilogue<Config, Store>>;
-  const int groups = problem.groups();
-  const int rows = gather.slots.data ? gather.slots.columns : problem.a.rows;
-  Tiling<Config> tiling{problem.extents(rows, features, depth ? depth : problem.a.columns)};
-  if (Config::kNarrows && groups == 1) {
-    const int sms = std::max(problem.sms - problem.reserved_sms, 1);
-    tiling.shape.widest = tiling.best_width(divide_up(sms, Config::kClusterSize));
-  }
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,
                   problem.bias.column_stride,
-                  groups,
+                  tiling.groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
   Claims* claims = tiling.has_few_tiles(problem.sms) ? nullptr : zeroed_claims(problem);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
-    loader.columns[i] = ragged_map(problem.a, Loader::column_box(i));
+    if (i * Config::kWidthStep >= tiling.shape.max_width()) break;
+    loader.columns[i] = ragged_map(problem.a, Loader::column_box(tiling.shape, i));
   }
   const typename K::Params params{{loader, gather_params<Config>(problem, gather)},
                                   {store, bias},
-                                  {tiling, problem.group_sizes(rows), claims}};
+                                  {tiling, problem.group_sizes(tiling.rows), claims}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize, K::kThreads, sizeof(typename K::Storage), 1, true};
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
@@ -83,8 +94,7 @@ void launch(const Problem& problem, const Gather& gather, const typename Store::
     const auto map = problem.trans_a ? ragged_map : stacked_map;
     b.map = map(Config::kDepthMajorFeatures ? problem.b.transposed() : problem.b, kSlab);
   }
-  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(problem, gather, b, store, slabs,
-                                                              features);
+  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(problem, gather, tiling_of<Config>(problem, gather, features), b, store, slabs);
 }
 
 template <class Element, class Output, Product product, Operand gathered = Operand::kNone>

@@ -20,26 +20,42 @@ inline CUtensorMap strips_map(const QuantizedWeights& weights, const void* data,
   return unswizzled_map(strips, box_columns, kSlab / kStrip);
 }
 
+// The tiling of a product over packed weights, and their loader's parameters.
+template <class Config>
+auto packed(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
+            const SlabMap& slabs, int features, int splits = 1) {
+  using Features = PackedFeatures<Config>;
+  using Slab = typename Features::Slab;
+  constexpr int kWord = sizeof(typename Features::Word);
+  auto tiling = tiling_of<Config>(problem, gather, features, Features::kMostDepth, [&](int depth) {
+    return Config::kSlabs * Slab(weights, depth).bytes;
+  });
+  // A split is whole stages of any ring, so that the ring changes no bit.
+  constexpr int kUnit = Features::kMostDepth;
+  if (splits > 1) tiling.shared = divide_up(weights.depth, kUnit * splits) * kUnit;
+  const Slab slab(weights, tiling.shape.stage_depth());
+  const typename Features::Params params{
+      strips_map(weights, weights.values, DType::kInt64,
+                 int64_t{weights.pieces} * kPieceBytes / kWord, slab.strip_bytes / kWord),
+      strips_map(weights, weights.scales, DType::kInt32, weights.scale_bytes / 4,
+                 slab.groups * Features::Unpack::kGroupBytes / 4),
+      strips_map(weights, weights.zeros, DType::kInt8, weights.groups * kStrip,
+                 slab.groups * kStrip),
+      slabs,
+      slab,
+      weights,
+      features / splits,
+      tiling.shared};
+  return std::pair(tiling, params);
+}
+
 template <class Config, class Store>
 void launch_packed(const Problem& problem, const Gather& gather, const QuantizedWeights& weights,
                    const typename Store::Params& store, const SlabMap& slabs, int features,
                    int splits = 1) {
-  using Features = PackedFeatures<Config>;
-  constexpr int kWords = kPieceBytes / 4, kUnit = Config::kStageDepth;
-  const int depth = divide_up(divide_up(weights.depth, kUnit), splits) * kUnit;
-  const typename Features::Params params{
-      strips_map(weights, weights.values, DType::kInt32, int64_t{weights.pieces} * kWords,
-                 Features::kPieces * kWords),
-      strips_map(weights, weights.scales, DType::kInt32, weights.scale_bytes / 4,
-                 Features::kGroups * Features::Unpack::kGroupBytes / 4),
-      strips_map(weights, weights.zeros, DType::kInt8, weights.groups * kStrip,
-                 Features::kGroups * kStrip),
-      slabs,
-      weights,
-      features / splits,
-      depth};
-  launch_with<Config, Features, UnpackingMainloop, Store>(problem, gather, params, store, slabs,
-                                                          features, depth);
+  const auto [tiling, params] = packed<Config>(problem, gather, weights, slabs, features, splits);
+  launch_with<Config, PackedFeatures<Config>, UnpackingMainloop, Store>(problem, gather, tiling,
+                                                                        params, store, slabs);
 }
 
 template <class Element, Format format, bool Symmetric = false>

@@ -28,6 +28,7 @@ CUtensorMap encode(const Stack& tensor, std::array<int64_t, 4> shape,
   const auto type = tensor.dtype == DType::kBFloat16  ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
                     : tensor.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                     : tensor.dtype == DType::kFloat32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                    : tensor.dtype == DType::kInt64   ? CU_TENSOR_MAP_DATA_TYPE_INT64
                     : tensor.dtype == DType::kInt32   ? CU_TENSOR_MAP_DATA_TYPE_INT32
                                                       : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const auto swizzle = box_columns ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;

@@ -72,10 +72,9 @@ def from_pretrained(
     check.precision(None if precision == "saved" else precision, {})
     if quantize is not None:
         check_format(quantize, group_size, symmetric)
-        if precision not in ("saved", None, quantize):
+        if precision == "fp8" and quantize == "int8":
             raise ValueError(
-                f"precision is {precision!r}, but quantize is {quantize!r}; expected {precision!r} "
-                "or None"
+                "precision is 'fp8', but quantize is 'int8'; expected 'fp8', four bits or None"
             )
     elif group_size is not None or not symmetric:
         raise ValueError(

@@ -10,7 +10,7 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, LARGEST)
 
 
 class Float4(Format):
-    bits = 4
+    bits, fp8_room = 4, 64
     value_types = (torch.uint8,)
 
     def decode(self, values: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Format(abc.ABC):
     value_types: tuple[torch.dtype, ...]
     scale_types: tuple[torch.dtype, ...]
     takes_zeros = takes_factors = False
+    fp8_room = 0  # the power of two by which an FP8 product enlarges the values, if it rounds them
     by_word = False  # a piece has all lanes' first words, then their second ones, and so on
     block_rows = STRIP  # `round` gets a matrix's rows in multiples of this, except for its last
 

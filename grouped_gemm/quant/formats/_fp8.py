@@ -53,6 +53,14 @@ def cast_lines(x: Tensor) -> tuple[Tensor, Tensor]:
     return _encode(x, scales), scales
 
 
+def rounded_by_block(weights: Tensor, scales: Tensor, room: int) -> Tensor:
+    """Each 128 in e4m3, in units of their largest scale over `room`. See fp8/four_bits.cuh."""
+    depth = weights.shape[-1]
+    peaks = padded(scales.abs(), -depth % BLOCK).unflatten(-1, (-1, BLOCK)).amax(-1)
+    units = (peaks / room).clamp(min=2.0**-126).repeat_interleave(BLOCK, -1)[..., :depth]
+    return _encode(weights, units).float() * units
+
+
 def _scales(peaks: Tensor, highest: int) -> Tensor:
     """The least power of two that brings each peak down to 448. Dividing by it rounds nothing."""
     exponents = (peaks.view(torch.int32) + 0x1FFFFF >> 23) - 8  # a mantissa over 1.75 carries

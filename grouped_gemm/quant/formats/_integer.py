@@ -13,7 +13,7 @@ _STEPS_TO_PEAK = (8, 7.5, 7.75, 8.25, 8.5)
 class Integer(FloatScaled):
     group_sizes = (None, 32, 64, 128)
     value_types = (torch.int8, torch.uint8, torch.int16, *check.INTEGERS)
-    takes_zeros = True
+    takes_zeros, fp8_room = True, 16
 
     def __init__(self, bits: int) -> None:
         self.name, self.code, self.bits = f"int{bits}", bits, bits

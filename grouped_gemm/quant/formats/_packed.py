@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.quant.formats._format import Format, Levels, by_row, by_strip
-from grouped_gemm.quant.formats._fp8 import Fp8
+from grouped_gemm.quant.formats._fp8 import Fp8, rounded_by_block
 from grouped_gemm.quant.formats._integer import Integer
 from grouped_gemm.quant.formats._mxfp4 import Mxfp4
 from grouped_gemm.quant.formats._nvfp4 import Nvfp4
@@ -84,12 +84,14 @@ class Packed(NamedTuple):
         """The values' bits [e, n, K] as int8, in whole strips."""
         return _unpack(self.values[_strips(place)], self.format)[..., : self.k]
 
-    def read(self, place: tuple[slice, slice]) -> Tensor:
-        """The weights [e, n, K] in fp32."""
+    def read(self, place: tuple[slice, slice], in_fp8: bool = False) -> Tensor:
+        """The weights [e, n, K] in fp32: as they are, or as an FP8 product takes them."""
         strips, values = _strips(place), self.format.decode(self.stored(place))
         if self.zeros is not None:
             values -= self._by_value(by_row(self.zeros[strips]))
-        values *= self._by_value(self.format.unpack_scales(self.scale_bits[strips]))
+        values *= (scales := self._by_value(self.format.unpack_scales(self.scale_bits[strips])))
+        if in_fp8 and self.format.fp8_room:
+            values = rounded_by_block(values, scales.expand_as(values), self.format.fp8_room)
         if self.order is not None:
             order = self.order[place[0]].unsqueeze(1).expand_as(values)
             values = torch.empty_like(values).scatter_(2, order, values)
@@ -118,10 +120,10 @@ class Packed(NamedTuple):
     def _by_value(self, x: Tensor) -> Tensor:
         return x.repeat_interleave(self.group_size, -1)[..., : self.k] if self.group_size else x
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype, in_fp8: bool = False) -> Tensor:
         out = self.values.new_empty(len(self.values), self.n, self.k, dtype=dtype)
         for place in self.slices() if self.k else ():
-            out[place] = self.read(place)
+            out[place] = self.read(place, in_fp8)
         return out
 
     def levels(self) -> Levels:

@@ -1,0 +1,3 @@
+#include "grouped_gemm/hopper/fp8_launch.cuh"
+
+template struct grouped_gemm::hopper::Fp8Products<grouped_gemm::DType::kFloat16, true>;
