@@ -14,7 +14,7 @@ from build_support import architectures, toolchain
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"]
 _ROUTING = [
     f"routing/{name}.cu"
-    for name in ("sort", "move", "activate", "router", "spans", "fp8_rows", "exchange")
+    for name in ("sort", "move", "activate", "router", "spans", "fp8_rows", "exchange", "adapt")
 ]
 
 

@@ -56,6 +56,17 @@ T* data(const Step& step, std::string_view name) {
   return static_cast<T*>(step.tensor(name).data);
 }
 
+size_t thin_bytes(const Step& step) {
+  const Stack ids = step.tensor("ids");
+  return ids.rows * ids.columns * step.tensor("a").rows * sizeof(float);
+}
+
+void adapt_slots(const Step& step) {
+  adapt(step, {step.tensor("x"), step.tensor("a"), step.tensor("b"), step.tensor("ids"),
+               step.tensor("out"), data<int>(step, "rows"), step.number("has_tokens") != 0,
+               static_cast<float>(step.number("scale")), static_cast<float*>(step.scratch.data)});
+}
+
 void spans(const Step& step) {
   find_spans(step, {step.tensor("sizes"), step.tensor("starts"), step.number("by_capacity") != 0,
                     static_cast<int>(step.counts.rows), data<int>(step, "spans"),
@@ -148,6 +159,7 @@ grouped_gemm::Launchers grouped_gemm::routing_launchers() {
           {"activate", {activate_rows, takes::kActivation + "pre [row_weights] [used] out"}},
           {"differentiate",
            {differentiate_rows, takes::kDerivative + "grad [used] out", partial_bytes}},
+          {"adapt", {adapt_slots, "x a b ids [rows] [#has_tokens] #scale out", thin_bytes}},
           {"spans", {spans, "sizes [starts] [#by_capacity] [spans] [used]"}},
           {"fp8.widen_rows", {widen, "a scales [used] out"}},
           {"fp8.order_rows", {order, "a [used] out"}},

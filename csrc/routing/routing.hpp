@@ -62,6 +62,17 @@ void differentiate(const Queue& queue, const Activation& activation, const Deriv
 void sum_parts(const Queue& queue, const Stack& parts, const Stack& addend, const Stack& rows,
                const Stack& out);
 
+// out[row] = scale * b[expert] @ a[expert] @ x[the slot's token, or its row], for each slot that is
+// not dropped. Nothing is empty. The factors are both fp32, or both of x's type, which has 16 bits.
+struct Adapter {
+  Stack x, a, b, ids, out;
+  const int* rows;  // null if each slot is its own row
+  bool has_tokens;  // x does
+  float scale;
+  float* thin;  // room for a value for each slot and rank
+};
+void adapt(const Queue& queue, const Adapter& adapter);
+
 // Where each group's rows lie. Without starts they are packed, or have equal shares of the rows.
 // This traps on groups that overlap or do not fit, and gives these two unless they are null:
 //   spans [2, 2 E + 1]: the sizes and the starts of the groups, and then of the gaps;

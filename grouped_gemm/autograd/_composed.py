@@ -89,6 +89,17 @@ class Composed:
         tensors = ProductInputs(self._gathered(a, routing), b, None, groups.sizes, groups.starts)
         return product(tensors, ProductOptions(backend=self.backend, dtype=dtype))[0]
 
+    def adapter(
+        self,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        groups: Groups[Tensor],
+        routing: Sorted | None,
+        gathers: bool,
+    ) -> tuple[Tensor, Tensor]:
+        return self.low_rank(x, a.mT, groups, routing if gathers else None), b.mT
+
     def activated(
         self,
         a: Tensor,

@@ -27,6 +27,7 @@ _TYPES = {
     torch.dtype | None: "ScalarType?",
     tuple[bool, ...]: "bool[]",
     tuple[int, ...] | None: "int[]?",
+    tuple[float, ...] | None: "float[]?",
 }
 _NO_SCOPE = contextlib.nullcontext()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
-from grouped_gemm.backends import rules
+from grouped_gemm.backends import adapters, rules
 from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
 from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Layer, Quantized, Value, parts
@@ -16,8 +16,8 @@ def refusal(request: Request, layer: Layer, activation: Activation, fp8: bool) -
         return f"the back end is {request.forced}"
     if reason := rules.against_16_bit_kernels(request.machine, x.dtype):
         return reason
-    if layer.up_a or layer.down_a:
-        return "they take no adapter"
+    if isinstance(layer.up_a, Value) or isinstance(layer.down_a, Value):
+        return "they take an adapter only slot by slot"
     if fp8 and not (isinstance(up, Quantized) and isinstance(down, Quantized)):
         return "they cast no weights to FP8"
     if any(map(builder.is_empty, (layer.ids, up, down))):
@@ -43,6 +43,10 @@ def lower(builder: Builder, layer: Layer, activation: Activation, fp8: bool) -> 
         common | (arguments.of_weight(w) if isinstance(w, Quantized) else {"b": w})
         for w in (layer.up, layer.down)
     )
+    up["addend"] = layer.up_a and adapters.by_slot(builder, x, layer.up_a, layer.up_b, None, True)
     builder.launch("few_slots.up", **up, **parts(activation), a=x, bias=layer.up_bias, out=hidden)
+    down["addend"] = layer.down_a and adapters.by_slot(
+        builder, hidden, layer.down_a, layer.down_b, None, False
+    )
     builder.launch("few_slots.down", **down, a=hidden, bias=layer.down_bias, out=out)
     return out

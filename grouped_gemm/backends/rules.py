@@ -85,6 +85,13 @@ def against_few_slots(builder: Builder, up: Quantized | Value, top_k: int) -> st
     return None if builder.rows_pass(lambda rows: rows <= most) else "slots would share experts"
 
 
+def against_adapters_by_slot(builder: Builder) -> str | None:
+    """They save the casts of all experts' factors, but read one's for each of its slots."""
+    if builder.deterministic:
+        return "deterministic algorithms are on, and they round less than the products do"
+    return None if builder.rows_pass(lambda rows: rows <= 2048) else "slots would share experts"
+
+
 def against_small_dense(builder: Builder, product: Product) -> str | None:
     """Our kernel saves the activation's pass, or a gate's two. It loses a share of one tile's time,
     which grows with the depth, since the library fits its tiles to the shape. A plain product of

@@ -1,7 +1,6 @@
 """The suites for precision="fp8", against our own 16-bit call. All run from a CUDA graph."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from grouped_gemm import gmm, keep_fp8_weights, moe, quantize
 from grouped_gemm.bench import fp8_peers, layer
-from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decode_bytes, decoder
 from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
-from grouped_gemm.bench.timing import race, race_graphs
+from grouped_gemm.bench.timing import race_graphs
 from grouped_gemm.bench.workloads import Workload
 
 MICROBATCHES = 8
@@ -76,21 +74,6 @@ def _forward(workload: Workload, settings: Settings) -> Iterator[Result]:
     )
 
 
-def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
-    inputs = layer.make_inputs(replace(workload, tokens=max(DECODE_TOKENS) * ROUTINGS), settings)
-    expected = layer.reference(*layer.widened(inputs))
-    contenders = list(_contenders(moe, list(inputs[3:]), settings))
-    for tokens in DECODE_TOKENS:
-        first, calls = [each[: tokens * ROUTINGS] for each in inputs[:3]], {}
-        for name, function, weights in contenders:
-            calls[name] = decoder(function, layer.Inputs._make([*first, *weights]), tokens)
-            _verify(name, [torch.cat(calls[name]())], [expected[: tokens * ROUTINGS]])
-        moved = decode_bytes(inputs, tokens)
-        seconds = race(calls, settings.method, settings.device)
-        per_call = {name: total / ROUTINGS for name, total in seconds.items()}
-        yield Result(workload.name, f"T={tokens}", moved, per_call)
-
-
 def _microbatches(step: Step) -> None:
     with keep_fp8_weights():
         for _ in range(MICROBATCHES):
@@ -132,5 +115,4 @@ def _percent_off(result: Tensor, expected: Tensor) -> float:
 
 GEMM = Suite("fp8-gemm", "16 bits", "TFLOP/s", 2, _products)
 FORWARD = Suite("fp8-forward", "16 bits", "TFLOP/s", 1, _forward)
-DECODE = Suite("fp8-decode", "16 bits", "TB/s", len(DECODE_TOKENS), _decode)
 STEP = Suite("fp8-step", "16 bits", "TFLOP/s", 1, _step)

@@ -42,21 +42,19 @@ SUITES = {
         trainer_suite.SUITE,
         sharded_suite.SUITE,
         serving_suite.SUITE,
+        serving_suite.LORA,
         model_suite.SUITE,
         model_suite.GENERATE,
         model_suite.LORA,
         host_suite.SUITE,
-        bandwidth_suites.DECODE,
         bandwidth_suites.ROUTING,
         dense_suites.DENSE,
         dense_suites.LINEAR,
         dense_suites.FP8,
-        quantized_suites.DECODE,
         quantized_suites.FORWARD,
         quantized_suites.LINEAR,
         fp8_suites.GEMM,
         fp8_suites.FORWARD,
-        fp8_suites.DECODE,
         fp8_suites.STEP,
     )
 }
@@ -90,9 +88,9 @@ def parser() -> argparse.ArgumentParser:
     case.add_argument("--skew", type=float, help=f"routing imbalance; default: {DEFAULT_SKEW}")
     case.add_argument("--sizes", type=Path, metavar="FILE", help="recorded rows per expert")
     case.add_argument(
-        "--format", choices=GROUP_SIZES, help="quantises the serve or lora suite's experts"
+        "--format", choices=GROUP_SIZES, help="quantises the experts of the serve and lora suites"
     )
-    case.add_argument("--precision", choices=["fp8"], help="of the serve suite's products")
+    case.add_argument("--precision", choices=["fp8"], help="of the serve suites' products")
     how = result.add_argument_group("how")
     how.add_argument("--quick", action="store_true", help="only ours against the baseline, briefly")
     how.add_argument(
@@ -140,11 +138,11 @@ def workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = files.read_sizes(args.sizes, _known_experts(args, path)) if args.sizes else None
     if args.kernels and args.suite != "layer":
         raise UsageError("--kernels needs --suite layer")
-    if args.format and args.suite not in ("serve", "decode", "lora"):
-        raise UsageError("--format needs --suite serve or lora")
-    if args.precision and args.suite != "serve":
-        raise UsageError("--precision needs --suite serve")
-    if sizes and args.suite.endswith(("serve", "decode", "model", "generate", "lora")):
+    if args.format and args.suite not in ("serve", "serve-lora", "lora"):
+        raise UsageError("--format needs --suite serve, serve-lora or lora")
+    if args.precision and args.suite not in ("serve", "serve-lora"):
+        raise UsageError("--precision needs --suite serve or serve-lora")
+    if sizes and args.suite.endswith(("serve", "model", "generate", "lora")):
         raise UsageError(f"the {args.suite} suite draws its own routing, so --sizes cannot apply")
     if sizes:
         if clash := [key for key in _ROUTING if key in given]:

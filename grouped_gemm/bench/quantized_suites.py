@@ -9,12 +9,12 @@ from torch import Tensor
 
 from grouped_gemm import linear, moe, quantize
 from grouped_gemm.bench import layer
-from grouped_gemm.bench.bandwidth_suites import DECODE_TOKENS, ROUTINGS, decode_bytes, decoder
 from grouped_gemm.bench.dense_suites import without_experts
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import graphed, race
 from grouped_gemm.bench.workloads import Workload
 
+DECODE_TOKENS = (1, 16, 128)
 _TORCH_INT4 = "torch int4"
 _COLD_BYTES = 2**27  # of packed copies that `linear` takes in turn, so that none stays in L2
 
@@ -28,25 +28,6 @@ def _contenders(
         given, plain = layer.quantized(inputs, format)
         for name, backend in settings.ours().items():
             yield f"{name} {format}", partial(moe, backend=backend), given, plain
-
-
-def _decode(workload: Workload, settings: Settings) -> Iterator[Result]:
-    inputs = layer.make_inputs(replace(workload, tokens=max(DECODE_TOKENS) * ROUTINGS), settings)
-    replays: dict[int, dict[str, Callable[[], list[Tensor]]]] = {t: {} for t in DECODE_TOKENS}
-    held = []  # a graph does not keep its inputs alive
-    for name, function, given, plain in _contenders(inputs, settings):
-        expected = layer.reference(*layer.widened(plain))
-        held.append(given)
-        for tokens, contenders in replays.items():
-            first = layer.Inputs._make([*(t[: tokens * ROUTINGS] for t in given[:3]), *given[3:]])
-            contenders[name] = decoder(function, first, tokens)
-            verify(name, [torch.cat(contenders[name]())], [expected[: tokens * ROUTINGS]])
-    for tokens, contenders in replays.items():
-        moved = decode_bytes(inputs, tokens)
-        seconds = race(contenders, settings.method, settings.device)
-        yield Result(
-            workload.name, f"T={tokens}", moved, {n: t / ROUTINGS for n, t in seconds.items()}
-        )
 
 
 def _forward(workload: Workload, settings: Settings) -> Iterator[Result]:
@@ -113,6 +94,5 @@ _LINEARS = tuple(
     replace(without_experts(1, k, n), name=f"{k} to {n}")
     for k, n in ((4096, 4096), (4096, 14336), (14336, 4096))
 )
-DECODE = Suite("quantized-decode", "16 bits", "TB/s", len(DECODE_TOKENS), _decode)
 FORWARD = Suite("quantized-forward", "16 bits", "TFLOP/s", 1, _forward)
 LINEAR = Suite("quantized-linear", "16 bits", "TB/s", len(DECODE_TOKENS), _linear, _LINEARS)

@@ -15,7 +15,13 @@ from grouped_gemm.distributed._all_to_all import AllToAll
 from grouped_gemm.distributed._exchange import Came, Late, Return, ScaledGradient, Side
 from grouped_gemm.distributed._inboxes import Inboxes
 from grouped_gemm.distributed._wire import Arrival, Slots, Wire
-from grouped_gemm.functional import Activation, ActivationLike, adapted_moe, resolve
+from grouped_gemm.functional import (
+    Activation,
+    ActivationLike,
+    adapted_moe,
+    resolve,
+    with_ready_factors,
+)
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.runtime import private
 from grouped_gemm.steps import Layer, Weights
@@ -55,6 +61,7 @@ class Sharding:
         precision: str | None,
         backend: str | None = None,
         rows_per_token: int = 1,
+        adapter_scales: tuple[float, ...] | None = None,
     ) -> Tensor:
         """`layer` has this rank's weights and biases, and all experts' adapters."""
         x, up, down, up_bias, down_bias, weights, *factors, ids, _, _, _ = layer
@@ -66,6 +73,7 @@ class Sharding:
         weights = weights.reshape(ids.shape).to(check.weight_dtype(dtype))
         factors = [None if t is None else t.narrow(0, self.rank * each, each) for t in factors]
         own = Layer(*(tokens, up, down, up_bias, down_bias, weights, *factors, ids))
+        own = own if adapter_scales is None else with_ready_factors(own, adapter_scales)
         if self.max_tokens is None:
             return self._counted(own, resolve(activation), precision, backend).view(x.shape)
         if tokens.shape[0] > (room := self.max_tokens * rows_per_token):

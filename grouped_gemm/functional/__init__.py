@@ -3,9 +3,10 @@
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.functional._balance import Aux, Balance, summed
 from grouped_gemm.functional._gmm import gmm
+from grouped_gemm.functional._layer import with_ready_factors
 from grouped_gemm.functional._linear import linear
 from grouped_gemm.functional._mlp import mlp
-from grouped_gemm.functional._moe import adapted_moe, moe
+from grouped_gemm.functional._moe import Adapters, adapted_moe, factors_of, moe
 from grouped_gemm.functional._permute import permute, unpermute, unpermute_gradients
 from grouped_gemm.functional._router import Routing, route
 from grouped_gemm.functional._sinkhorn import sinkhorn
@@ -13,10 +14,12 @@ from grouped_gemm.functional._sinkhorn import sinkhorn
 __all__ = [
     "Activation",
     "ActivationLike",
+    "Adapters",
     "Aux",
     "Balance",
     "Routing",
     "adapted_moe",
+    "factors_of",
     "gmm",
     "linear",
     "mlp",
@@ -28,4 +31,5 @@ __all__ = [
     "summed",
     "unpermute",
     "unpermute_gradients",
+    "with_ready_factors",
 ]

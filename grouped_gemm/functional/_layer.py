@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from grouped_gemm import autograd, plan
 from grouped_gemm.autograd import Buffers, GradBuffer
+from grouped_gemm.backends import adapters
 from grouped_gemm.backends.fp8 import scale_rows
 from grouped_gemm.functional._activation import Activation, ActivationLike, resolve
 from grouped_gemm.functional._scaled import check_scales, rows_dtype, stand_in
@@ -32,8 +33,9 @@ def run(
     zero_unused: bool = True,
     rows: int | None = None,
     wide: torch.dtype | None = None,
+    adapter_scales: tuple[float, ...] | None = None,
 ) -> Tensor:
-    """`layer` holds the arguments as they were given. The last two are as for adapted_moe."""
+    """`layer` holds the arguments as they were given. The last three are as for adapted_moe."""
     function, x, weights = resolve(activation), layer.x, layer.weights
     if isinstance(weights, Tensor) and weights.dtype is torch.float64:
         weights = weights if getattr(x, "dtype", None) is torch.float64 else weights.float()
@@ -46,6 +48,12 @@ def run(
         if precision is not None:
             autograd.note_autocast(layer.up, fields[1])
             autograd.note_autocast(layer.down, fields[2])
+    # An exported program may be run with gradients later.
+    is_served = type(function) is Activation and not (
+        torch.is_grad_enabled() or torch.compiler.is_compiling()
+    )
+    if adapter_scales is not None and not is_served:
+        layer, adapter_scales = with_ready_factors(layer, adapter_scales), None
     x, given_up, given_down, *rest, ids, sizes, starts, x_scales = layer
     (up, *up_parts), packing = as_arguments(given_up)
     (down, *down_parts), down_packing = as_arguments(given_down)
@@ -54,7 +62,15 @@ def run(
     if x_scales is not None and wide is None:
         wide = rows_dtype(given_up, given_down, *rest[:2], buffers and buffers.out)
     options = LayerOptions(
-        named, backend, packing, down_packing, precision, bool(recompute), bool(zero_unused), wide
+        named,
+        backend,
+        packing,
+        down_packing,
+        precision,
+        bool(recompute),
+        bool(zero_unused),
+        wide,
+        adapter_scales,
     )
     if named is not None and buffers is None:
         return autograd.layer(tensors, options, partial(checks, layer, function, options), rows)[0]
@@ -63,6 +79,17 @@ def run(
     if buffers is not None:
         return _with_buffers(layer, tensors, function, options, buffers, rows)
     return _composed(function, options, rows, plan.layer_of(tensors, options))
+
+
+def with_ready_factors(layer: Layer, scales: tuple[float, ...]) -> Layer:
+    """By torch's ops, under autograd. `x` has the type that the layer computes in."""
+    fields = [*layer]
+    for place, scale in zip((6, 8), scales, strict=True):
+        if fields[place] is not None:
+            fields[place : place + 2] = adapters.ready(
+                fields[place], fields[place + 1], scale, layer.x.dtype
+            )
+    return Layer(*fields)
 
 
 def _composed(
@@ -181,7 +208,9 @@ def check_parameters(
         ("down", down, layer.down_a, layer.down_b),
     ):
         if a is not None or b is not None:
-            check.operands(x, {"x": x, f"{name}_a": a, f"{name}_b": b})
+            for label, factor in ((f"{name}_a", a), (f"{name}_b", b)):
+                check.tensor(label, factor, check.FLOATS if options.adapter_scales else [x.dtype])
+                check.device(label, factor, x.device)
             check.shape(f"{name}_a", a, [*experts, ("r", None), ("K", weight.shape[-1])])
             check.shape(f"{name}_b", b, [*experts, ("N", weight.shape[-2]), ("r", a.shape[1])])
     return x

@@ -12,6 +12,9 @@ from grouped_gemm.plan import LayerOptions
 from grouped_gemm.runtime import checks as check
 from grouped_gemm.steps import Layer
 
+# By the name of their weight: LoRA's a [E, r, K], its b [E, N, r], and its scale.
+Adapters = dict[str, tuple[Tensor, Tensor, float]]
+
 
 def moe(
     x: Tensor,
@@ -54,15 +57,37 @@ def adapted_moe(
     grad_buffers: Sequence[GradBuffer] | None = None,
     rows: int | None = None,
     wide: torch.dtype | None = None,
+    adapter_scales: tuple[float, ...] | None = None,
 ) -> Tensor:
-    """moe with low-rank adapters, which must have the type that it computes in.
+    """moe with low-rank adapters.
 
     Args:
         rows: the number of slots that are not dropped, if it is known. Only they then take memory.
         wide: the type that FP8 rows stand for.
+        adapter_scales: up's and down's. Without them the factors have the type that it computes in.
     """
     buffers = buffers_of(grad_buffers, None, None)
-    return run(_check, layer, activation, backend, precision, recompute, buffers, True, rows, wide)
+    return run(
+        _check,
+        layer,
+        activation,
+        backend,
+        precision,
+        recompute,
+        buffers,
+        True,
+        rows,
+        wide,
+        adapter_scales,
+    )
+
+
+def factors_of(
+    adapters: Adapters, names: Sequence[str]
+) -> tuple[list[Tensor | None], tuple[float, ...] | None]:
+    """Layer's four fields and adapted_moe's scales, for up and down under those names."""
+    up, down = [adapters.get(name, (None, None, 1.0)) for name in names]
+    return [*up[:2], *down[:2]], (up[2], down[2]) if adapters else None
 
 
 def _check(layer: Layer, activation: object, options: LayerOptions) -> None:

@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from grouped_gemm import quant
+from grouped_gemm.backends.adapters import ready
 from grouped_gemm.nn import Experts
 from grouped_gemm.runtime.checks import autocast_dtype, is_packed
 
@@ -114,23 +115,21 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
                     f"run it with {', '.join(obstacles)}; expected experts without that"
                 )
             return super().forward(x, *arguments, **options)
-        dtype = autocast_dtype(x) or x.dtype
-        factors, *more = [self._factors(name, x.device, dtype) for name in names]
-        for a, b in more:
-            factors = torch.cat([factors[0], a], 1), torch.cat([factors[1], b], 2)
+        factors, *more = each = [self._factors(name, x.device) for name in names]
+        if more:
+            a, b = zip(*(ready(*one, autocast_dtype(x) or x.dtype) for one in each), strict=True)
+            factors = torch.cat(a, 1), torch.cat(b, 2), 1.0
         adapters = options.pop("adapters", {}) | {self.parameter_name: factors}
         return self.base_layer(x, *arguments, adapters=adapters, **options)
 
-    def _factors(
-        self, name: str, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def _factors(self, name: str, device: torch.device) -> tuple[Tensor, Tensor, float]:
         """peft keeps the expert outermost in A, and innermost in B."""
         a, b = self.lora_A[name].weight, self.lora_B[name].weight
         if a.is_meta:  # offloaded
             a, b = (quant.real(x[name], "weight").to(device) for x in (self.lora_A, self.lora_B))
-        a = a.to(dtype).reshape(self.num_experts, -1, a.shape[1])
+        a = a.reshape(self.num_experts, -1, a.shape[1])
         b = b.reshape(b.shape[0], -1, self.num_experts).permute(2, 0, 1)
-        return a * self.scaling[name], b.to(dtype, memory_format=torch.contiguous_format)
+        return a, b, float(self.scaling[name])
 
 
 class LoraModel(lora.LoraModel):

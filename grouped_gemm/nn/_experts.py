@@ -4,7 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from grouped_gemm.functional import Activation, ActivationLike, adapted_moe, mlp, moe, resolve
+from grouped_gemm.functional import (
+    Activation,
+    ActivationLike,
+    Adapters,
+    adapted_moe,
+    factors_of,
+    mlp,
+    moe,
+    resolve,
+)
 from grouped_gemm.nn._parameters import (
     Quantizable,
     check_counts,
@@ -115,9 +124,13 @@ class Experts(_Mlps):
         self.num_experts = num_experts
 
     def forward(
-        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, adapters: Any = None
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        """`adapters` holds LoRA's a [E, r, K] and b [E, N, r], by the name of their weight."""
+        """`adapters` is for our peft integration."""
         if adapters is None and self.sharding is None:
             return moe(x, expert_ids, expert_weights, **self._arguments())
         names, adapters = self._weight_names(), adapters or {}
@@ -125,9 +138,9 @@ class Experts(_Mlps):
         stacks, run = [up, down, up_bias, down_bias], adapted_moe
         if self.sharding is not None:
             stacks, run = [self.sharding.local(each) for each in stacks], self.sharding.moe
-        factors = [each for name in names for each in adapters.get(name, (None, None))]
+        factors, scales = factors_of(adapters, names)
         layer = Layer(*(x, *stacks, expert_weights, *factors, expert_ids))
-        return run(layer, self.activation, self.precision, self.backend)
+        return run(layer, self.activation, self.precision, self.backend, adapter_scales=scales)
 
     def extra_repr(self) -> str:
         names = "hidden", "intermediate", "num_experts", "activation"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from grouped_gemm.backends import adapters
 from grouped_gemm.plan._spec import FIXED, SLOTS, Counts, Schedule, WeightUse
 from grouped_gemm.plan._steps import Steps
 from grouped_gemm.runtime.checks import weight_dtype
@@ -37,6 +38,8 @@ class LayerOptions(NamedTuple):
     recompute: bool = False  # the pre-activation, in place of keeping it
     zero_unused: bool = True
     rows_dtype: torch.dtype | None = None  # that x is multiplied in, if it is FP8
+    # With these, the adapters' factors are as peft keeps them, and nothing needs a gradient.
+    adapter_scales: tuple[float, ...] | None = None
 
 
 class BackwardOptions(NamedTuple):
@@ -50,6 +53,7 @@ class BackwardOptions(NamedTuple):
     recompute: bool
     zero_unused: bool
     rows_dtype: torch.dtype | None
+    adapter_scales: tuple[float, ...] | None
     needs: tuple[bool, ...]  # which gradients
     defers: tuple[bool, ...]  # whether up's and down's are left to OUTER
 
@@ -111,13 +115,12 @@ def forward(
     wide = late is not None and x.dtype == torch.float16
     thin = adapter = None
     if layer.up_a is not None:
-        thin = steps.low_rank(x, layer.up_a.mT, groups, routing)
-        adapter = thin, layer.up_b.mT
+        thin, _ = adapter = steps.adapter(x, layer.up_a, layer.up_b, groups, routing, True)
     up = layer.up.mT, groups, layer.up_bias
     hidden, pre = steps.activated(x, *up, activation, early, routing, adapter, None, recompute)
     adapter = None
     if layer.down_a is not None:
-        adapter = steps.low_rank(hidden, layer.down_a.mT, groups), layer.down_b.mT
+        adapter = steps.adapter(hidden, layer.down_a, layer.down_b, groups, routing, False)
     down = layer.down.mT, groups, layer.down_bias
     dtype = torch.float32 if wide else None
     y = steps.product(hidden, *down, dtype, None, adapter, out if late is None else None)
@@ -232,6 +235,8 @@ def _write_forward(steps: Steps, inputs: Sequence[Any], options: LayerOptions) -
     assert options.activation is not None
     layer, kept, out = layer_of(inputs, options), Kept(None, None), _out(steps, inputs)
     layer = layer._replace(x=steps.scaled(layer.x, layer.x_scales))
+    if options.adapter_scales is not None:
+        layer = adapters.with_factors(steps.passes, layer, options.adapter_scales)
     y = steps.whole_layer(layer, options.activation)
     if y is None:
         y, kept = forward(steps, layer, options.activation, out, options.recompute)

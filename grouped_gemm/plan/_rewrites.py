@@ -13,6 +13,7 @@ from grouped_gemm.steps import (
     ROWS,
     Activate,
     Differentiate,
+    Ending,
     Groups,
     Product,
     Quantized,
@@ -23,12 +24,15 @@ from grouped_gemm.steps import (
 
 def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
     assert product.adapter is not None
-    if product.epilogue is not None:
+    rows, factor = product.adapter
+    if factor is None:
+        yield product._replace(adapter=None, ending=Ending(rows, None, False, False))
+    elif product.epilogue is not None:
         shared.builder.refused(f"{product.step_name} in an epilogue", "an adapter comes first")
         yield from epilogue_apart(shared, product)
     else:
         yield product._replace(adapter=None)
-        yield Product(*product.adapter, product.groups, product.out, accumulate=True)
+        yield Product(rows, factor, product.groups, product.out, accumulate=True)
 
 
 def in_fp8(shared: Shared, product: Product) -> Product:
@@ -120,7 +124,11 @@ def sums_apart(shared: Shared, product: Product) -> Iterator[Product]:
 
 def ending_apart(shared: Shared, product: Product) -> Iterator[Product]:
     assert product.ending is not None
-    (whole_bias, *rest), step, out = product.ending, product.epilogue, product.out
+    (whole_bias, residual, multiplies, relu), step, out = (
+        product.ending,
+        product.epilogue,
+        product.out,
+    )
     product, builder = product._replace(ending=None), shared.builder
     if whole_bias is None:
         yield product
@@ -130,7 +138,8 @@ def ending_apart(shared: Shared, product: Product) -> Iterator[Product]:
         builder.copy(whole_bias, pre, accumulate=True)
         if isinstance(step, Activate):
             shared.passes.activate(step, pre, out)
-    builder.run(torch_steps.end, out, *rest)
+    if residual is not None or relu:
+        builder.run(torch_steps.end, out, residual, multiplies, relu)
 
 
 def epilogue_apart(shared: Shared, product: Product) -> Iterator[Product]:

@@ -1,8 +1,10 @@
 """The steps that schedules are written in. Planning touches no device."""
 
+from typing import Any
+
 import torch
 
-from grouped_gemm.backends import few_slots, torch_steps
+from grouped_gemm.backends import adapters, few_slots, torch_steps
 from grouped_gemm.plan import _rewrites as rewrites
 from grouped_gemm.plan._chooser import Chooser
 from grouped_gemm.plan._plan import Plan
@@ -141,6 +143,22 @@ class Steps:
     ) -> Value:
         """The product by one of an adapter's factors, which is never in FP8."""
         return self.product(a, b, groups, routing=routing)
+
+    def adapter(
+        self,
+        x: Value,
+        a: Any,
+        b: Value,
+        groups: Groups[Value],
+        routing: Sorted | None,
+        gathers: bool,
+    ) -> Adapter:
+        """For the product of `x`, which holds the tokens if that product gathers."""
+        if not isinstance(a, adapters.AsItLies):
+            return self.low_rank(x, a.mT, groups, routing if gathers else None), b.mT
+        assert routing is not None
+        x = self.shared.wide(x, groups)
+        return adapters.by_slot(self.builder, x, a, b, routing.rows, gathers), None
 
     def outer(
         self,

@@ -52,7 +52,7 @@ class Quantized:
 
 Weight = Value | Quantized
 _Stack = TypeVar("_Stack", bound=Weight | None)
-Adapter = tuple[Value, Value]  # [M, r] and [E, r, N], whose product is added
+Adapter = tuple[Value, Value | None]  # [M, r] and [E, r, N], whose product is added; or that [M, N]
 
 
 def weight(parts: Sequence[Any], packing: tuple[int, ...] | None) -> Any:

@@ -67,22 +67,22 @@ def test_quick_races_only_ours_and_dense(capsys):
         ("host", ["gmm", "moe", "int4 moe", "moe, both passes"]),
         ("lora", ["step"]),
         ("dense", ["step", "step from a graph"]),
-        ("quantized-decode", ["T=1", "T=16", "T=128"]),
         ("quantized-forward", ["forward"]),
         ("fp8-gemm", ["up", "down"]),
         ("fp8-forward", ["forward"]),
-        ("fp8-decode", ["T=1", "T=16", "T=128"]),
         ("fp8-step", ["step"]),
         ("trainer", ["fp32 buffers", "recompute", "split backward", "16 SMs reserved", "router"]),
         ("quantized-linear", ["1 rows", "16 rows", "128 rows"]),
         ("linear", [f"{n} rows, {name}" for n in LINEAR_ROWS for name in LINEAR_ACTIVATIONS]),
-        ("decode", ["T=1", "T=16", "T=128"]),
+        ("serve", ["T=1", "T=8", "T=64"]),
+        ("serve --format mxfp4 --precision fp8", ["T=1", "T=8", "T=64"]),
+        ("serve-lora --format int4", ["T=1", "T=16"]),
         ("routing", ["gather", "combine"]),
     ],
 )
 def test_the_other_suites(suite, cases, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    main([*TINY, "--tokens", "50", "--suite", suite, "--json"])
+    main([*TINY, "--tokens", "50", "--suite", *suite.split(), "--json"])
     report = json.loads(capsys.readouterr().out)
     assert [case["case"] for case in report["cases"]] == cases
     assert report["mean"][next(name for name in report["mean"] if "grouped_gemm" in name)] > 0

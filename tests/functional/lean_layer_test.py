@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from grouped_gemm.steps import Layer, derivative, parts
 from layer_support import ACTIVATIONS, E, keywords, reference_moe, routed, routing, swiglu, weights
 from support import (
     FP16,
+    Target,
     assert_matches,
     assert_same,
     capture,
@@ -303,6 +305,40 @@ def test_adapters(target, rank, activation, format, monkeypatch):
         leaves = [x.detach().requires_grad_(i == index) for i, x in enumerate(inputs)]
         ours(*leaves).backward(grad)
         assert (leaves[index].grad - expected[index]).norm() <= 0.01 * expected[index].norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("format", "precision"), [(None, None), ("int4", None), ("fp8", "fp8")])
+@pytest.mark.parametrize("tokens", [1, 9, 300, 1100])
+@pytest.mark.parametrize(("rank", "kept_in"), [(16, torch.float32), (21, None), (3, torch.float64)])
+@pytest.mark.parametrize(
+    ("dtype", "which"), [(torch.bfloat16, (0, 1)), (torch.float16, (0,)), (torch.float16, (1,))]
+)
+def test_adapters_as_peft_keeps_them(
+    device, format, precision, tokens, rank, kept_in, dtype, which, steps
+):
+    target = Target(None, device, dtype)
+    (ids, w), (up, down, *biases) = (
+        routing(target, tokens, 2),
+        weights(target, hidden=136, intermediate=1056),
+    )
+    ids[0, 0], factors = 1, [None] * 4
+    for index in which:
+        n, k = (up, down)[index].shape[1:]
+        a, b = target.randn(E, rank, k, scale=k**-0.5), target.randn(n, rank, E, scale=rank**-0.5)
+        factors[2 * index : 2 * index + 2] = (
+            a.to(kept_in or dtype),
+            b.to(kept_in or dtype).permute(2, 0, 1),
+        )
+    stacks = [quantize(x, format) if format else x for x in (up, down)]
+    layer = Layer(target.randn(tokens, 136), *stacks, *biases, w, *factors, ids)
+    run = partial(adapted_moe, layer, "swiglu", precision, adapter_scales=(0.5, 2.0))
+    expected = run().float()
+    steps.clear()
+    with torch.no_grad():
+        assert (run() - expected).norm() < (0.05 if precision else 0.01) * expected.norm()
+    by_slot = device == "cuda" and tokens <= 1024 and kept_in != torch.float64
+    assert steps.count("adapt") == by_slot * len(which)
 
 
 @each_backend

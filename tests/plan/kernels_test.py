@@ -9,8 +9,9 @@ import torch
 
 from grouped_gemm import autograd, gmm, linear, mlp, moe, nn, plan, quantize, runtime
 from grouped_gemm.backends import DENSE_KERNELS, KERNELS, default_kernels, make_program
+from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan._runner import Runner
-from grouped_gemm.steps import Launch, Rows, Value, Weights
+from grouped_gemm.steps import Launch, Layer, Rows, Value, Weights
 from machines import GPU, amd, gpu, plans
 from support import BF16, FP16, FP32, FP64, ROOT
 
@@ -77,6 +78,8 @@ def random_call(seed):
     ending = {"residual": new(rows, width, maybe=True), "final_relu": pick([False, True])}
     rounded = new(rows, hidden, dtype=torch.float8_e4m3fn)
     scaled = {"x_scales": new(rows), "expert_weights": new(rows, 2, dtype=FP32)}
+    factors = [new(8, *x, dtype=FP32) for x in ((4, hidden), (width, 4), (4, inner), (hidden, 4))]
+    adapted = Layer(x, *list(layer(8).values())[:4], new(rows, 2), *factors, ids)
     router = nn.MoE(hidden, 8, 8, 2, selection_bias=True, device="meta", dtype=dtype)
     return pick(
         [
@@ -88,6 +91,9 @@ def random_call(seed):
             partial(mlp, new(8, rows, hidden), batch_sizes=sizes, **layer(8), **fp8),
             partial(moe, x, ids, new(rows, 2), **layer(8), **fp8),
             torch.no_grad()(partial(moe, rounded, ids, **scaled, **layer(8), **fp8)),
+            torch.no_grad()(
+                partial(adapted_moe, adapted, activation, **fp8, adapter_scales=(1.0, 2.0))
+            ),
             lambda: router(x, return_aux=True)[1].z_loss,
         ]
     )

@@ -19,6 +19,7 @@ struct Params {
   Stack ids, routing_weights;  // contiguous [T, k]
   Stack a, bias, out;          // up: tokens to a row for each slot. down: the reverse
   Activation activation;
+  Stack addend;     // to each slot's product, before all else; contiguous or null
   int blocks_each;  // for a row of `out`
   bool casts;       // the rows of `a` to FP8
 };
@@ -121,6 +122,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   if (warp > 0) return;
 
   const int which = kUp ? lane() / kStrip : 0, feature = strip_of(which) * kStrip + lane() % kStrip;
+  const unsigned kept = __ballot_sync(~0u, own_expert < shape.matrices);
   float sum = 0;
   for (int other = which; other < warps; other += kStrips) sum += partial[other][lane() % kStrip];
   Element* out = static_cast<Element*>(params.out.at(0, row, 0));
@@ -128,6 +130,14 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     expert = __shfl_sync(~0u, own_expert, slot);
     const float weight = kUp ? 1 : __shfl_sync(~0u, own_weight, slot);
     if (expert < shape.matrices) sum += weight * bias_of<Element>(params, expert, feature);
+  }
+  if (params.addend.data && feature < shape.features) {
+    const Element* own = static_cast<const Element*>(params.addend.data) + feature;
+#pragma unroll 8
+    for (slot = 0; slot < slots; ++slot) {
+      const float value = own[int64_t{first_slot + slot} * shape.features];
+      sum += kept >> slot & 1 ? value : 0;
+    }
   }
   if (!kUp) {
     if (lane() < kStrip && feature < shape.features) out[feature] = Element(sum);

@@ -36,7 +36,8 @@ void product(const Step& step) {
                 step.tensor("a"),
                 step.tensor("bias"),
                 step.tensor("out"),
-                kUp ? activation_of(step) : Activation{}};
+                kUp ? activation_of(step) : Activation{},
+                step.tensor("addend")};
   params.casts = step.number("casts");
   const Format format = params.weights.packed.format;
   params.blocks_each = divide_up(params.weights.packed.features, kUp ? 2 * kStrip : kStrip);
@@ -62,7 +63,7 @@ void product(const Step& step) {
 
 grouped_gemm::Launchers grouped_gemm::few_slots_launchers() {
   const std::string both =
-      "a ids weights out [bias] [#casts] [b] [zeros] "
+      "a ids weights out [bias] [addend] [#casts] [b] [zeros] "
       "[values scales #features #depth $format #group_shift]";
   return {{"few_slots.up", Launcher{&few_slots::product<true>, both + takes::kActivation}},
           {"few_slots.down", Launcher{&few_slots::product<false>, both}}};

@@ -32,7 +32,7 @@ struct Products {
 
 template <DType dtype>
 struct Quantized {
-  // With an activation, out is as for `activate`. A gather needs one, and no ending.
+  // With an activation, out is as for `activate`. A gather needs one.
   // An fp32 out may hold the sums of several splits of the depth side by side, each in whole tiles.
   static void gmm(const Problem& problem, const Gather& gather, const QuantizedProduct& product,
                   int splits);

@@ -73,7 +73,7 @@ void launch_quantized(const Problem& problem, const Gather& gather, const Quanti
     Activated a(product.activation.value_or(Activation{}), product.weights.features, product.pre,
                 problem.out, product.row_weights);
     a.params.ending = product.ending, a.params.skips_activation = !product.activation;
-    launch_packed<Config, RowStore<Config, Activate<Element, Config::kGatherWarps == 0>>>(
+    launch_packed<Config, RowStore<Config, Activate<Element, true>>>(
         problem, gather, product.weights, a.params, a.params.slabs, a.features);
   };
   if (product.activation && gather.slots.data) {

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from grouped_gemm.functional import Activation, adapted_moe, resolve
+from grouped_gemm.functional import Activation, Adapters, adapted_moe, factors_of, resolve
 from grouped_gemm.integrations.transformers._checkpoint import Files, weight_files
 from grouped_gemm.integrations.transformers._config import NAME, precision_of
 from grouped_gemm.quant import transpose
@@ -21,7 +21,6 @@ from grouped_gemm.steps import Layer
 
 # Attributes of an experts module: a precision other than its config's, and that we loaded it.
 PRECISION, AS_ASKED = "_grouped_gemm_precision", "_grouped_gemm_loaded"
-Adapters = dict[str, tuple[Tensor, Tensor]]  # by parameter: a [E, r, K] and b [E, N, r]
 # What we know of an experts module. Anything else might change its result.
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _PARTS = (
@@ -206,10 +205,15 @@ def _moe(
         dtype = x.dtype if is_packed(down) else down.dtype
         x, up_bias, down_bias = cast(dtype, x, up_bias, down_bias)
     weights = weights if weights.dtype == x.dtype else weights.float()
-    factors = (*adapters.get(name, (None, None)), *adapters.get("down_proj", (None, None)))
-    layer = Layer(*(x, up, down, up_bias, down_bias, weights, *cast(dtype, *factors), ids))
+    factors, scales = factors_of(adapters, (name, "down_proj"))
+    layer = Layer(*(x, up, down, up_bias, down_bias, weights, *factors, ids))
     precision = getattr(experts, PRECISION) if PRECISION in experts.__dict__ else None
-    return moe(layer, _activation(experts), precision or precision_of(experts.config))
+    return moe(
+        layer,
+        _activation(experts),
+        precision or precision_of(experts.config),
+        adapter_scales=scales,
+    )
 
 
 def _normed_moe(

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 
 from grouped_gemm import quant
+from grouped_gemm.functional import Adapters
 from grouped_gemm.integrations.transformers._config import NAME
 from grouped_gemm.integrations.transformers._experts import (
     PRECISION,
-    Adapters,
     run,
     unknown_parts,
     weight_names,
