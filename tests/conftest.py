@@ -4,8 +4,8 @@ import subprocess
 import hypothesis
 import pytest
 import torch
-from torch.nn import functional as F
 
+import support
 from build_support.recipes import shared_constants
 from grouped_gemm import plan
 from grouped_gemm.plan._runner import Runner
@@ -49,18 +49,9 @@ def clean_slate(request, monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def torchs_own_bias(request, monkeypatch):
-    """torch's grouped op has no bias. So `grouped_mm` is held to a product and then a sum."""
+    """torch's grouped op has no bias, so on `grouped_mm` a sum follows the product, as in torch."""
     target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
-    if getattr(target, "backend", None) == "grouped_mm":
-        addmm, linear = torch.addmm, F.linear
-        monkeypatch.setattr(
-            torch, "addmm", lambda c, a, b, **out: addmm(c, a, b, **out) if out else a @ b + c
-        )
-        monkeypatch.setattr(
-            F,
-            "linear",
-            lambda x, w, bias=None: linear(x, w) if bias is None else linear(x, w) + bias,
-        )
+    monkeypatch.setattr(support, "BIAS_APART", getattr(target, "backend", None) == "grouped_mm")
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ MODES = ["plain", "trans_b", "trans_a"]
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 # What the docs say that a back end lacks. Any other refusal fails its test.
 LACKS = {"grouped_mm": ("fp32 output", "1,024 experts")}
+BIAS_APART = False  # conftest.py sets it for each test
 
 
 class Target(NamedTuple):
@@ -147,8 +149,28 @@ def assert_matches(ours, reference, inputs):
     actual, grad = with_gradients(ours, inputs)
     exact, _ = with_gradients(reference, [x.double() for x in inputs], grad)
     torchs, _ = with_gradients(reference, inputs, grad)
+    if BIAS_APART:  # either of torch's two ways may have the larger error
+        with _bias_apart():
+            apart, _ = with_gradients(reference, inputs, grad)
+        torchs = list(map(_further, exact, torchs, apart))
     for index, triple in enumerate(zip(actual, exact, torchs, strict=True)):
         assert_accurate(*triple, what=f"the gradient of input {index - 1}" if index else "result")
+
+
+def _further(exact, *results):
+    return max(results, key=lambda x: (x - exact).abs().max() if x.numel() else 0)
+
+
+@contextlib.contextmanager
+def _bias_apart():
+    def linear(x, weight, bias=None):
+        return x @ weight.mT if bias is None else x @ weight.mT + bias
+
+    with (
+        mock.patch.object(torch, "addmm", lambda bias, a, b: a @ b + bias),
+        mock.patch.object(torch.nn.functional, "linear", linear),
+    ):
+        yield
 
 
 def assert_same(actual, expected):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import plan
-from grouped_gemm.autograd import define, is_watched, sort_slots
+from grouped_gemm.autograd import define, gather, is_watched, sort_slots
 from grouped_gemm.distributed._memory import Memory, memories
 from grouped_gemm.distributed._wire import OUT_OF_STEP, Arrival, Route, Slots
 
@@ -42,11 +42,15 @@ class Inboxes:
         room = memory.room
         notes = _notes(memory, slots._replace(room=room), _widest(rows, slots), gives_heads=True)
         places, ids, weights, origins, heads = notes
-        order, _, count = sort_slots(origins.clamp(max=0), 1, None)
+        order, ranked, count = sort_slots(origins.clamp(max=0), 1, None)
         own_slots = (ids >= 0).sum(dtype=torch.int32)
         read = memory.read_later(torch.cat([heads.flatten(), count, own_slots[None]]))
         _push(memory, rows[0], places, room)
-        ids, weights = ids[order], weights[order]
+        # A gather takes only floats, and copies their bits.
+        ids, weights = (
+            gather(x.view(torch.float32), ranked, None, len(x), True, None).view(x.dtype)
+            for x in (ids, weights)
+        )
 
         def finish() -> Arrival:
             *heads, count, own_slots = read()

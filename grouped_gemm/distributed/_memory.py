@@ -45,8 +45,8 @@ class Memory:
             self._in_graphs[id(self.inbox)] = self.inbox, self.addresses, self._handle
 
     def rows(self, count: int, like: Tensor) -> Tensor:
-        shape, offset = (count, like.shape[1]), self.note_bytes // like.element_size()
-        return self.inbox.view(like.dtype).as_strided(shape, (shape[1], 1), offset)
+        end = self.note_bytes + count * like.shape[1] * like.element_size()
+        return self.inbox[self.note_bytes : end].view(like.dtype).view(count, like.shape[1])
 
     def barrier(self) -> None:
         """On the current stream. At the group's time limit it stops the GPU's work."""

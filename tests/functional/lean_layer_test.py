@@ -170,7 +170,7 @@ def test_frozen_inputs_skip_their_products(target, needed, products, steps):
     out.backward(grad)
     assert (
         sum(
-            name.endswith((".product", ".differentiate", "loop"))
+            name.endswith((".product", ".differentiate", "loop", ".find_ends"))
             for name in steps
             if name != "torch.differentiate"
         )

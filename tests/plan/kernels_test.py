@@ -74,7 +74,7 @@ def random_call(seed):
         return weights | {"up_bias": biases[0], "down_bias": biases[1], "activation": activation}
 
     x, sizes, ids = new(rows, hidden), new(8, dtype=torch.int32), new(rows, 2, dtype=torch.int64)
-    fp8 = {"precision": None if format == "int4" else pick([None, "fp8"])}
+    fp8 = {"precision": pick([None, "fp8"])}
     ending = {"residual": new(rows, width, maybe=True), "final_relu": pick([False, True])}
     rounded = new(rows, hidden, dtype=torch.float8_e4m3fn)
     scaled = {"x_scales": new(rows), "expert_weights": new(rows, 2, dtype=FP32)}

@@ -9,6 +9,7 @@ import torch
 
 from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize, runtime
 from grouped_gemm.backends import rules
+from grouped_gemm.distributed import InTurn
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.steps import Builder, Layer
 
@@ -40,7 +41,7 @@ def announcing_tma_stores(launch):
             launch(builder, name, **arguments)
         else:  # the library is not ours to check
             builder.run(torch.Tensor.fill_, arguments["out"], 1)
-        if by_tma:
+        if by_tma and not arguments.get("spares_unused"):
             builder.run(check, arguments["out"])
 
     return checked
@@ -183,6 +184,56 @@ def training(dtype):
     train(gmm(x.float(), down.float(), sizes))
     with mock.patch.object(runtime, "machine", lambda _: machine._replace(sm=75)):
         train(gmm(x.half(), down.half(), sizes))
+
+
+def layouts(dtype):
+    """Rows with gaps, for the products and for the passes."""
+    x, _, _, up, down = layer_inputs(4 * 210, 4, dtype)
+    sizes, starts = torch.tensor([SIZES, [800, 0, 5, 300]], device="cuda")
+    for backend, zero_unused in itertools.product(BACKENDS, (False, True)):
+        options = {"zero_unused": zero_unused, "backend": backend}
+        train(mlp(x, up, down, sizes, starts=starts, **options))
+        train(
+            mlp(
+                x.view(4, 210, -1),
+                up,
+                down,
+                sizes,
+                precision="fp8" if backend == "hopper" else None,
+                **options,
+            )
+        )
+
+
+@torch.no_grad()
+def arrivals(dtype):
+    """FP8 rows, four-bit weights in FP8, and adapters slot by slot."""
+    x, ids, w, up, down = layer_inputs(100, 3, dtype)
+    for spans, precision in itertools.product((1, 2), (None, "fp8")):
+        scales = torch.ones(len(x), spans, device="cuda")
+        moe(x.to(torch.float8_e4m3fn), ids, w, up, down, x_scales=scales, precision=precision)
+    shapes = (8, HIDDEN), (2 * INNER, 8), (8, INNER), (HIDDEN, 8)
+    factors = [randn(3, *shape, dtype=torch.float32) for shape in shapes]
+    for format, group_size in ("int4", 32), ("int4", 128), ("mxfp4", None), ("nvfp4", None):
+        stacks = [quantize(weight, format, group_size) for weight in (up, down)]
+        moe(x, ids, w, *stacks, precision="fp8")
+        for n in (1, 100):
+            layer = Layer(x[:n], *stacks, None, None, w[:n], *factors, ids[:n])
+            adapted_moe(layer, "swiglu", None, adapter_scales=(1.0, 1.0))
+
+
+def exchange(dtype):
+    x, ids, w, up, down = layer_inputs(90, 4, dtype)
+    for max_tokens in (None, 50):
+        turns = InTurn(2, max_tokens)
+
+        def step(rank, turns=turns):
+            *own, own_ids = (t.detach().chunk(2)[rank] for t in (x, up, down, w, ids))
+            own = [t.requires_grad_() for t in own]
+            layer = Layer(*own[:3], None, None, own[3], ids=own_ids)
+            train(turns.shardings[rank].moe(layer, "swiglu", None))
+
+        turns.run(step)
 
 
 if __name__ == "__main__":

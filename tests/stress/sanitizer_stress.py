@@ -11,12 +11,14 @@ import pytest
 from support import ROOT
 
 KERNELS = Path(__file__).with_name("each_kernel.py")
+PARTS = ["products", "layers", "quantised", "fp8", "serving", "training"]
+PARTS += ["layouts", "arrivals", "exchange"]
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-@pytest.mark.parametrize("part", ["products", "layers", "quantised", "fp8", "serving", "training"])
+@pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_sanitizer_finds_nothing(tool, part, dtype, tmp_path):
     log = tmp_path / f"{tool}.log"

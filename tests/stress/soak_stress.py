@@ -1,5 +1,6 @@
 """Seeded random problems over ops, back ends, types, strides, offsets and sizes."""
 
+import math
 import os
 import random
 from functools import partial
@@ -10,9 +11,10 @@ from torch.nn import functional as F
 
 from arena import Arena
 from grouped_gemm import gmm, linear, mlp, moe, nn, plan, quantize
+from grouped_gemm.distributed import InTurn
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.plan import _plan
-from grouped_gemm.quant.formats import FORMATS
+from grouped_gemm.quant.formats import FORMATS, cast_lines
 from grouped_gemm.steps import Layer
 from layer_support import ACTIVATIONS, reference_mlp
 from support import BF16, FP16, FP32, FP64, KERNELS_HERE, MODES, flags, set_rule
@@ -41,6 +43,9 @@ class Draw(random.Random):
         self.odd, self.arena = self.random() < 0.4, None
         has_fp8 = self.backend in ("torch", "hopper")
         self.precision = "fp8" if has_fp8 and self.random() < 0.2 else None
+        self.trains = self.choice([0, 0.5, 1, 1])  # the share of the inputs that get a gradient
+        self.arrives = not self.trains and self.dtype == BF16 and self.random() < 0.5  # in FP8
+        self.splits = self.random() < 0.3  # the backward pass
 
     def length(self):
         if self.random() < 0.03:
@@ -60,6 +65,57 @@ class Draw(random.Random):
         if self.backend in KERNELS_HERE and self.random() < 0.7:
             sizes = self.place(sizes)
         return sizes, owners.to(DEVICE, FP64, non_blocking=True)
+
+    def as_they_lie(self, function, sizes, by_row=1, result_by_row=True):
+        """`function` on rows in any layout, with NaN in the gaps, as one on packed rows."""
+        counts, kind = sizes.tolist(), self.choice(["packed", "starts", "capacity"])
+        options = {"zero_unused": self.random() < 0.5}
+        starts, end = [0] * len(counts), 0
+        order = (
+            self.sample(range(len(counts)), len(counts)) if kind == "starts" else range(len(counts))
+        )
+        capacity = max(counts) + self.choice([0, 1, 50])
+        for group in order:
+            starts[group] = end + (kind == "starts") * self.choice([0, 1, 70])
+            end = starts[group] + (capacity if kind == "capacity" else counts[group])
+        leading = (
+            (len(counts), capacity) if kind == "capacity" else (end + self.choice([0, 1, 70]),)
+        )
+        if kind == "starts":
+            options["starts"] = torch.tensor(starts, dtype=sizes.dtype, device=sizes.device)
+        used = [
+            start + i for start, count in zip(starts, counts, strict=True) for i in range(count)
+        ]
+        used = torch.tensor(used, dtype=torch.int64, device=DEVICE)
+        gaps = torch.ones(math.prod(leading), dtype=torch.bool, device=DEVICE).index_fill(
+            0, used, 0
+        )
+
+        def spread(x):
+            rows = x.new_full((len(gaps), *x.shape[1:]), math.nan).index_copy(
+                0, used, x[: len(used)]
+            )
+            return self.place(rows.unflatten(0, leading))
+
+        def run(*inputs):
+            y = function(*map(spread, inputs[:by_row]), *inputs[by_row:], **options)
+            if not result_by_row:
+                return y
+            y = y.flatten(0, -2).clone()
+            if y.requires_grad:
+                y.register_hook(lambda grad: grad.masked_fill(gaps[:, None], math.nan))
+            stray = y.detach()[gaps].abs().sum() * 1e9 if options["zero_unused"] else 0
+            return F.pad(y[used], (0, 0, 0, len(inputs[0]) - len(used))) + stray
+
+        return run
+
+    def sent(self, x, name):
+        """The rows, and the option for their scales if they arrive in FP8."""
+        if not self.arrives or x.shape[-1] == 0:
+            return x, {}
+        rows, scales = cast_lines(x)
+        spans = self.choice([1, -(-x.shape[-1] // 128)])
+        return self.place(rows), {name: self.place(scales.expand(*x.shape[:-1], spans))}
 
     def place(self, values):
         order, strides, step = list(range(values.dim())), [0] * values.dim(), 1
@@ -98,9 +154,9 @@ class Draw(random.Random):
                 else None
                 for w in (up, down)
             ]
-        for name, width in (("out", down.shape[-2]), ("input_grad_out", x.shape[1])):
-            if not routed and self.random() < 0.3:
-                options[name] = self.room(len(x), width)
+        for name, width in (("out", down.shape[-2]), ("input_grad_out", x.shape[-1])):
+            if not routed and x.dim() == 2 and self.random() < 0.3:
+                options[name] = self.room(len(x), width).fill_(math.nan)
         return options
 
     def weight(self, *shape):
@@ -110,7 +166,9 @@ class Draw(random.Random):
         )
         if not takes or self.random() < 0.6:
             return weight
-        format = FORMATS["fp8"] if self.precision else self.choice(list(FORMATS.values()))
+        format = self.choice(
+            [x for x in FORMATS.values() if not self.precision or x.name != "int8"]
+        )
         symmetric = not format.takes_zeros or self.random() < 0.5
         packed = quantize(weight, format.name, self.choice(format.group_sizes), symmetric=symmetric)
         for name, buffer in list(packed.state_dict().items())[1:]:  # after the header
@@ -138,12 +196,18 @@ def draw_gmm(draw):
         partial(gmm, batch_sizes=sizes, backend=draw.backend, **flags(mode)),
     )
     if mode == "trans_a":
+        ours = draw.as_they_lie(ours, sizes, by_row=2, result_by_row=False)
         return ours, lambda a, b: (owners.T.unsqueeze(1) * a.T) @ b, [a, draw.randn(len(a), n)]
     name, meaning, ratio = draw.choice([(None, lambda x: x, 1)] * 6 + SMOOTH)
     shape = len(sizes), ratio * n, k
     b = draw.weight(*shape) if mode == "trans_b" else draw.randn(*shape, scale=max(k, 1) ** -0.5).mT
+
+    def product(a, b, bias, **rows):
+        a, scales = draw.sent(a, "a_scales")
+        return ours(a, b, bias=bias, activation=name, precision=draw.precision, **scales, **rows)
+
     return (
-        lambda a, b, bias: ours(a, b, bias=bias, activation=name, precision=draw.precision),
+        draw.as_they_lie(product, sizes),
         lambda a, b, bias: mix(
             meaning(each_expert(a, b if mode == "trans_b" else b.mT, bias)), owners
         ),
@@ -223,7 +287,7 @@ def draw_layer(draw):
     rows = min(rows, 300) if routed else rows
     ids = draw.place(torch.randint(-1, e + 1, (rows, draw.randint(1, 4)), device=DEVICE))
 
-    def ours(x, w, up, down, up_bias, down_bias):
+    def ours(x, w, up, down, up_bias, down_bias, **rows):
         options = {
             "up_bias": up_bias,
             "down_bias": down_bias,
@@ -231,6 +295,8 @@ def draw_layer(draw):
             "backend": draw.backend,
             **draw.trainer_options(x, up, down, routed),
         }
+        x, scales = draw.sent(x, "x_scales")
+        options |= scales | rows
         return (
             moe(x, ids, w, up, down, **options)
             if routed
@@ -249,7 +315,42 @@ def draw_layer(draw):
         draw.bias(e, ratio * i),
         draw.bias(e, h),
     ]
-    return ours, reference, inputs
+    if routed and DEVICE == "cuda" and draw.random() < 0.3:
+        ours = partial(Sharded.apply, draw, ids, name)
+    return ours if routed else draw.as_they_lie(ours, sizes, by_row=2), reference, inputs
+
+
+class Sharded(torch.autograd.Function):
+    """moe on ranks that take turns, each with some of the tokens and some of the experts."""
+
+    @staticmethod
+    def forward(ctx, draw, ids, activation, x, w, *stacks):
+        ranks = draw.choice([n for n in range(1, 6) if len(stacks[0]) % n == 0])
+        ctx.cuts = sorted(draw.randint(0, len(x)) for _ in range(ranks - 1))
+        ctx.turns, each = InTurn(ranks, draw.choice([None, len(x) + 1])), len(stacks[0]) // ranks
+
+        def run(rank):
+            own = [t.tensor_split(ctx.cuts)[rank] for t in (x, w)]
+            own += [t if t is None else t[rank * each : rank * each + each] for t in stacks]
+            needs = zip(own, ctx.needs_input_grad[3:], strict=True)
+            own = [t.detach().requires_grad_(n) if type(t) is torch.Tensor else t for t, n in needs]
+            layer = Layer(own[0], *own[2:], own[1], ids=ids.tensor_split(ctx.cuts)[rank])
+            with torch.enable_grad():
+                y = ctx.turns.shardings[rank].moe(layer, activation, draw.precision, draw.backend)
+            return y, [t for t in own if t is not None and t.requires_grad]
+
+        ctx.results = ctx.turns.run(run)
+        return torch.cat([y for y, _ in ctx.results])
+
+    @staticmethod
+    def backward(ctx, grad):
+        def run(rank):
+            own = grad.tensor_split(ctx.cuts)[rank]
+            return torch.autograd.grad(*ctx.results[rank], own, retain_graph=True)
+
+        found, ranks = map(torch.cat, zip(*ctx.turns.run(run), strict=True)), len(ctx.results)
+        needs = enumerate(ctx.needs_input_grad)
+        return tuple(next(found) * (ranks if i > 4 else 1) if n else None for i, n in needs)
 
 
 def draw_adapted(draw):
@@ -264,8 +365,12 @@ def draw_adapted(draw):
     ids = draw.place(torch.randint(-1, e + 1, (rows, 2), device=DEVICE))
 
     def ours(x, w, up, down, *factors):
+        scales = draw.choice([None, (2.0, 2.0)])
+        if scales:  # as peft keeps them
+            factors = [t.float() / 2 if i % 2 else t.float() for i, t in enumerate(factors)]
         layer = Layer(x, up, down, None, None, w, *factors, ids)
-        return adapted_moe(layer, name, draw.precision)
+        with torch.set_grad_enabled(bool(draw.trains)):
+            return adapted_moe(layer, name, draw.precision, adapter_scales=scales)
 
     def reference(x, w, up, down, up_a, up_b, down_a, down_b):
         shares = ((ids.unsqueeze(-1) == torch.arange(e, device=DEVICE)) * w.unsqueeze(-1)).sum(1)
@@ -283,13 +388,12 @@ def draw_adapted(draw):
     return ours, reference, inputs
 
 
-def results(function, inputs, trained, grad):
-    out = function(*inputs)
+def results(function, inputs, trained, grad, splits=False):
+    found = [function(*inputs)]
     leaves = [inputs[i] for i in trained]
-    return [
-        out,
-        *(torch.autograd.grad(out, leaves, grad, materialize_grads=True) if leaves else ()),
-    ]
+    for half in filter(None, (leaves[:1], leaves[1:]) if splits else [leaves]):
+        found += torch.autograd.grad(found[0], half, grad, splits, materialize_grads=True)
+    return found
 
 
 def run_problem(seed, arena):
@@ -318,8 +422,9 @@ def run_problem(seed, arena):
         else x.dequantize(draw.dtype).double()
         for x in inputs
     ]
-    share = draw.choice([0, 0.5, 1, 1])
-    trained = [i for i, x in enumerate(inputs) if type(x) is torch.Tensor and draw.random() < share]
+    trained = [
+        i for i, x in enumerate(inputs) if type(x) is torch.Tensor and draw.random() < draw.trains
+    ]
     for i in trained:
         inputs[i].requires_grad_(), wide[i].requires_grad_()
     exact = reference(*wide)
@@ -335,7 +440,7 @@ def run_problem(seed, arena):
         if seed % 3:
             set_rule(patch, "against_small_dense", lambda *_: None)
         patch.setattr(_plan, "_runs", runs)
-        actual = results(ours, inputs, trained, grad)
+        actual = results(ours, inputs, trained, grad, draw.splits)
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
     right = torch.ones((), dtype=torch.bool, device=DEVICE)
     for x, y in zip(actual, expected, strict=True):
@@ -344,7 +449,7 @@ def run_problem(seed, arena):
         scale = y.detach().norm() + min(y.numel(), 16) ** 0.5 * 4
         scale += (y.numel() < 16) * grad.double().norm() / 4
         right &= (x.detach() - y.detach()).norm() <= TOLERANCES[
-            draw.precision or draw.dtype
+            "fp8" if draw.precision or draw.arrives else draw.dtype
         ] * scale
     return torch.stack([right, (arena.memory[: len(before)] == before).all(), arena.guards_hold()])
 

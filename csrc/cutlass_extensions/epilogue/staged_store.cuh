@@ -42,7 +42,9 @@ class StagedStore {
       __syncwarp();
       Staging::sync(consumer);
     }
-    const int first_box = Acc::block_slab(0) * kSlab / kBoxFeatures;
+    int first_box = Acc::block_slab(0) * kSlab / kBoxFeatures;
+    // Or every address would be kept from tile to tile, and registers would spill.
+    if constexpr (Config::kCooperates) asm volatile("" : "+r"(first_box));
 #pragma unroll
     for (int column = 0; column < Acc::kWidth; column += kBoxRows) {
       char* buffer = staging.buffers[column / kBoxRows % Staging::kBuffers] + first_box * kBoxBytes;

@@ -17,8 +17,9 @@ struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, for
   static_assert(Config::kLineDepth == kBlock);
   static constexpr bool kSpans = Spans;
   // A wider tile is multiplied in halves, since each has a second accumulator.
-  static constexpr int kWidestPart =
-      Spans || format != Format::kFp8 ? 128 : Config::kGatherWarps ? 160 : 192;
+  static constexpr int kWidestPart = Spans || format != Format::kFp8 ? 128
+                                     : Config::kGatherWarps          ? 160
+                                                                     : 192;
 };
 
 // Features whose parameters also have the rows' scales, by sorted row.
@@ -45,6 +46,13 @@ struct Features {
     CUtensorMap scales;  // {a strip's scales, strips, matrices, 1}
     SlabMap slabs;
     int group_shift;
+  };
+
+  // A consumer's slab in a stage's features.
+  struct Strip {
+    int slab;
+    // The shuffle tells the compiler that it is uniform, as wgmma's descriptors must be.
+    __device__ Strip(const Params&, int own) : slab(__shfl_sync(~0u, own, 0)) {}
   };
 
   __device__ static int slab_bytes(const Params&) { return sizeof(Stage) / Config::kSlabs; }

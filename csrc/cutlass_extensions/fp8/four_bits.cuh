@@ -24,7 +24,11 @@ struct FourBits {
     const uint4 low = Half::part_of(values), high = Half::part_of(values + kPieceBytes);
     const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     if constexpr (format == Format::kInt4) {
-      from_integers(words, scales, zeros, group_shift);
+      if (1 << group_shift < kBlock) {
+        from_integers<true>(words, scales, zeros, group_shift);
+      } else {
+        from_integers<false>(words, scales, zeros, group_shift);
+      }
     } else {
       from_floats(words, reinterpret_cast<const uint8_t*>(scales) + threadIdx.x % 32 / 4);
     }
@@ -42,36 +46,45 @@ struct FourBits {
            __nv_cvt_halfraw2_to_fp8x2(high, __NV_SATFINITE, __NV_E4M3) << 16;
   }
 
-  // By way of fp16. Less its zero point, a value is at most 15, so it has room to be 16 times that.
+  // By a table of the 16 values for each group, of which each of a feature's four lanes makes a
+  // quarter. Less its zero point, a value is at most 15, so it has room to be 16 times that.
+  template <bool Several>
   __device__ __forceinline__ void from_integers(const uint32_t (&words)[2 * kSlices],
                                                 const char* scales, const int8_t* zeros,
                                                 int group_shift) {
-    const bool has_several = 1 << group_shift < kBlock;
-    auto group = [&](int slice) { return 32 * slice >> group_shift; };
-    float inverses[2];
+    constexpr int kGroups = Several ? kSlices : 1;
+    const float lowest = static_cast<int>(threadIdx.x << 30) >> 28;  // of this lane's quarter
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float* own = reinterpret_cast<const float*>(scales) + threadIdx.x % 32 / 4 + 8 * i;
-      float most = fabsf(*own);
-      if (has_several) {
+      float own[kGroups], from[kGroups], most = 0;
 #pragma unroll
-        for (int s = 1; s < kSlices; ++s) most = fmaxf(most, fabsf(own[group(s) * kStrip]));
+      for (int g = 0; g < kGroups; ++g) {
+        const int at = (32 * g >> group_shift) * kStrip + threadIdx.x % 32 / 4 + 8 * i;
+        own[g] = reinterpret_cast<const float*>(scales)[at];
+        from[g] = zeros ? lowest - zeros[at] : lowest;
+        most = fmaxf(most, fabsf(own[g]));
       }
-      units[i] = most / 16, inverses[i] = inverse(units[i]);
-    }
-    Half half;
+      units[i] = Several ? most / 16 : own[0];
+      uint32_t table[4];
 #pragma unroll
-    for (int s = 0; s < kSlices; ++s) {
-      if (s == 0 || has_several) {
-        const int g = s ? group(s) : 0;
-        half.set_group(scales + g * Half::kGroupBytes, zeros + g * kStrip, zeros, inverses);
-      }
+      for (int s = 0; s < kSlices; ++s) {
+        if (s < kGroups) {
+          const float ratio = Several ? own[s] * inverse(units[i]) : 1;
+          auto pair = [&](int n) -> uint32_t {
+            return __nv_cvt_float2_to_fp8x2({(from[s] + n) * ratio, (from[s] + n + 1) * ratio},
+                                            __NV_SATFINITE, __NV_E4M3);
+          };
+          const uint32_t quarter = pair(0) | pair(2) << 16;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        auto pair = [&](int place) {
-          return half.template weights<false>(words[2 * s + i % 2], i / 2 * 2 + place, i % 2);
-        };
-        a[s][i] = __byte_perm(to_e4m3(pair(0), pair(1)), 0, 0x3120);  // in the order of depth_at
+          for (int q = 0; q < 4; ++q) table[q] = __shfl_sync(~0u, quarter, q, 4);
+        }
+        const uint32_t word = words[2 * s + i];
+#pragma unroll
+        for (int run = 0; run < 2; ++run) {
+          const uint32_t low = low_bits(word, run), is_high = high_bits<true>(word, run);
+          a[s][2 * run + i] = permute(table[0], table[1], low) & ~is_high |
+                              permute(table[2], table[3], low) & is_high;
+        }
       }
     }
   }
@@ -108,22 +121,32 @@ struct FourBits {
         for (int n = 0; n < 2 * kEach; ++n) {
           table[n / 2][n % 2] = __shfl_sync(~0u, tables[n / 2][n % 2], s, 4);
         }
-        // A run's values are bytes 0 and 2 of the word, or 1 and 3.
-        const uint32_t word = words[2 * s + i], magnitudes = word & 0x77777777;
+        const uint32_t word = words[2 * s + i];
 #pragma unroll
         for (int run = 0; run < 2; ++run) {
           const uint32_t* from = table[run % kEach];
-          const uint32_t signs = __byte_perm(word << 4, word, run ? 0x7351 : 0x6240);
-          a[s][2 * run + i] =
-              signs & 0x80808080 | look_up(from, __byte_perm(magnitudes, 0, run ? 0x31 : 0x20));
+          a[s][2 * run + i] = high_bits<false>(word, run) & 0x80808080 |
+                              permute(from[0], from[1], low_bits(word, run));
         }
       }
     }
   }
 
-  // As __byte_perm, which would first clear bits of the selector that are clear already.
-  __device__ __forceinline__ static uint32_t look_up(const uint32_t* table, uint32_t selector) {
-    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selector) : "r"(table[0]), "r"(table[1]));
+  // A run's four values are bytes 0 and 2 of the word, or 1 and 3, and so in the order of depth_at.
+  // This gives each one's low three bits, as a selector,
+  __device__ __forceinline__ static uint32_t low_bits(uint32_t word, int run) {
+    return permute(word & 0x77777777, 0, run ? 0x31 : 0x20);
+  }
+
+  // and this its high bit: as that of a byte, or with Fills as all of the byte's.
+  template <bool Fills>
+  __device__ __forceinline__ static uint32_t high_bits(uint32_t word, int run) {
+    return permute(word * 16, word, (run ? 0x7351 : 0x6240) | Fills * 0x8888);
+  }
+
+  // __byte_perm would clear the bit of each selector that asks for a sign's copies.
+  __device__ __forceinline__ static uint32_t permute(uint32_t x, uint32_t y, uint32_t selector) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selector) : "r"(x), "r"(y));
     return selector;
   }
 };

@@ -1,11 +1,11 @@
 // The mainloop on FP8 MMAs. They keep only about 14 bits of a sum, and cut off the rest. So each
-// 128 of the depth has sums of its own, which are scaled and added in fp32, as DeepSeek-V3's report describes.
-// One consumer adds while the other multiplies.
+// 128 of the depth has sums of its own, which are scaled and added in fp32, as DeepSeek-V3's report
+// describes. One consumer adds while the other multiplies.
 #pragma once
 
 #include "cutlass_extensions/fp8/features.cuh"
-#include "cutlass_extensions/mainloop/mainloop.cuh"
 #include "cutlass_extensions/fp8/four_bits.cuh"
+#include "cutlass_extensions/mainloop/mainloop.cuh"
 #include "cutlass_extensions/mainloop/packed_features.cuh"
 
 namespace grouped_gemm::fp8 {
@@ -15,14 +15,16 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Base = Mainloop<Config, Loader, Gatherer>;
   using Pipe = typename Base::Pipe;
 
-  // A consumer's turn is the start of its MMAs for 128 of the depth. Otherwise both would add at the
-  // same time.
+  static constexpr bool kTakesTurns = false;
+
   template <class Acc, class Turns>
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
                                                   Pipe pipeline, const Tile& tile, Acc& acc,
-                                                  const Turns& turns) {
+                                                  const Turns&) {
     static_assert(Acc::kSlabs == 1);
     constexpr int kParts = Acc::kWidth > Config::kWidestPart ? 2 : 1;
+    // If there are the registers, the next block's operands are found under this one's MMAs.
+    constexpr bool kLooksAhead = !kUnpacks || kParts == 1;
     using Sums = Accumulator<1, Acc::kWidth / kParts>;
     const auto& layout = params.loader.features;
     acc.for_each([](float& value, int, int) { value = 0; });
@@ -30,68 +32,77 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
 
     RowScales<Acc::kWidth> rows;
     if constexpr (!Config::kSpans) rows.load(layout, tile, 0);
+    const typename Source::Strip strip(layout, Acc::block_slab(0));
     Sums sums;
     sums.for_each([](float& value, int, int) { value = 0; });
+    Block next = block_at(layout, strip, pipeline, 0, tile.depth);
 #pragma unroll 1
-    for (int k = 0; k < tile.depth; k += kBlock) {
-      const int mask = kUnpacks ? pipeline.shape.stage_depth() - 1 : kBlock - 1, first = k & mask;
-      const bool ends_stage = (k + kBlock & mask) == 0 || k + kBlock >= tile.depth;
-      if constexpr (Config::kSpans) rows.load(layout, tile, k / kBlock);
-      if (first == 0) pipeline.wait();
-      const auto stage = pipeline.stage();
-      const char* columns = stage.columns + first * pipeline.shape.max_width();
-      auto weights = weights_of(layout, stage.features, Acc::block_slab(0), first);
+    for (int k = kBlock;; k += kBlock) {  // the next one's depth
+      if constexpr (Config::kSpans) rows.load(layout, tile, k / kBlock - 1);
+      Block block = next;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        turns.wait();
-        start_sums(weights.a, columns, part * Sums::kWidth, sums);
-        turns.pass();
+        start_sums(block, part * Sums::kWidth, sums);
+        if (kLooksAhead && part == kParts - 1 && k < tile.depth) {
+          next = block_at(layout, strip, pipeline, k, tile.depth);
+        }
         cute::warpgroup_wait<0>();
         sums.fence();
-        if (part == kParts - 1 && ends_stage) pipeline.release(pipeline.index());
+        if (part == kParts - 1 && block.ends >= 0) pipeline.release(block.ends);
         if constexpr (Config::kSpans) rows.apply(part * Sums::kWidth, sums);
         float* totals = &acc.values[0][part * Sums::kValues];
 #pragma unroll
         for (int i = 0; i < Sums::kValues; ++i) {
-          totals[i] += sums.values[0][i] * weights.units[i / 2 % 2];
+          totals[i] += sums.values[0][i] * block.weights.units[i / 2 % 2];
           cute::warpgroup_fence_operand(totals[i]);
         }
       }
-      if (ends_stage) pipeline.advance();
+      if (k >= tile.depth) break;
+      if (!kLooksAhead) next = block_at(layout, strip, pipeline, k, tile.depth);
     }
     if constexpr (!Config::kSpans) rows.apply(0, acc);
-    if constexpr (kUnpacks) PackedFeatures<Config>::scale_by_heads(layout, tile, acc);
+    if constexpr (kUnpacks) Source::scale_by_heads(layout, tile, acc);
   }
 
  private:
   static constexpr bool kUnpacks = Config::kFormat != Format::kFp8;
+  using Source = std::conditional_t<kUnpacks, PackedFeatures<Config>, Features<Config>>;
   using Layout = decltype(Loader::Params::features);
 
   // As FourBits, for FP8 weights, which wgmma reads where they lie.
   struct InPlace {
-    uint64_t a[Base::kSlices];
+    const char* slab;
     float units[2];
   };
 
-  // Of a slab, from that depth of its stage on.
-  __device__ __forceinline__ static auto weights_of(const Layout& layout, const char* features,
-                                                    int slab, int first) {
+  // The operands for 128 of the depth.
+  struct Block {
+    std::conditional_t<kUnpacks, FourBits<Config::kFormat>, InPlace> weights;
+    const char* columns;
+    int ends;  // the stage that it is the last of, or -1
+  };
+
+  // Called for each in turn.
+  __device__ __forceinline__ static Block block_at(const Layout& layout,
+                                                   const typename Source::Strip& strip,
+                                                   Pipe& pipeline, int k, int depth) {
+    const int mask = kUnpacks ? pipeline.shape.stage_depth() - 1 : kBlock - 1;
+    const int first = kUnpacks ? k & mask : 0, index = pipeline.index();
+    const bool ends = !kUnpacks || (k + kBlock & mask) == 0 || k + kBlock >= depth;
+    if (first == 0) pipeline.wait();
+    const auto [features, columns] = pipeline.stage();
+    if (ends) pipeline.advance();
     if constexpr (kUnpacks) {
-      const auto strip =
-          PackedFeatures<Config>::strip_from(layout, features + slab * layout.slab.bytes, first);
-      FourBits<Config::kFormat> weights(strip.values, strip.scales,
-                                        layout.weights.zeros ? strip.zeros : nullptr,
-                                        layout.weights.group_shift);
-#pragma unroll
-      for (int i = 0; i < 4 * Base::kSlices; ++i) cute::warpgroup_fence_operand(weights.a[i / 4][i % 4]);
-      return weights;
+      const int8_t* zeros = layout.weights.zeros ? strip.zeros(features, first) : nullptr;
+      return {{strip.values(features, first), strip.scales(features, first), zeros,
+               layout.weights.group_shift},
+              columns + first * pipeline.shape.max_width(),
+              ends ? index : -1};
     } else {
-      const auto& stage = *reinterpret_cast<const typename Features<Config>::Stage*>(features);
-      const volatile float* scales = &stage.scales[slab][thread_feature()];
-      InPlace weights{{}, {scales[0], scales[8]}};
-#pragma unroll
-      for (int i = 0; i < Base::kSlices; ++i) weights.a[i] = describe_runs(features + slab * kSlabBytes, i);
-      return weights;
+      const auto& stage = *reinterpret_cast<const typename Source::Stage*>(features);
+      const volatile float* scales = &stage.scales[strip.slab][thread_feature()];
+      __builtin_assume(index >= 0);
+      return {{features + strip.slab * kSlabBytes, {scales[0], scales[8]}}, columns, index};
     }
   }
 
@@ -100,8 +111,7 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   struct RowScales {
     float own[Width / 32];
 
-    __device__ __forceinline__ void load(const Layout& from, const Tile& tile,
-                                         int span) {
+    __device__ __forceinline__ void load(const Layout& from, const Tile& tile, int span) {
 #pragma unroll
       for (int i = 0; i < Width / 32; ++i) {
         const int column = tile.column + 32 * i + threadIdx.x % 32;
@@ -124,14 +134,24 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
   };
 
   // Starts to set `sums` to the product, for the columns from `first` on.
-  template <class A, class Sums>
-  __device__ __forceinline__ static void start_sums(const A (&a)[Base::kSlices], const char* columns,
-                                                    int first, Sums& sums) {
+  template <class Sums>
+  __device__ __forceinline__ static void start_sums(Block& block, int first, Sums& sums) {
+    if constexpr (kUnpacks) {
+#pragma unroll
+      for (int i = 0; i < 4 * Base::kSlices; ++i) {
+        if (first == 0) cute::warpgroup_fence_operand(block.weights.a[i / 4][i % 4]);
+      }
+    }
     sums.fence();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int slice = 0; slice < Base::kSlices; ++slice) {
-      Base::mma(a[slice], Base::describe_columns(columns, slice, first), sums.values[0], slice > 0);
+      const uint64_t columns = Base::describe_columns(block.columns, slice, first);
+      if constexpr (kUnpacks) {
+        Base::mma(block.weights.a[slice], columns, sums.values[0], slice > 0);
+      } else {
+        Base::mma(describe_runs(block.weights.slab, slice), columns, sums.values[0], slice > 0);
+      }
     }
     cute::warpgroup_commit_batch();
   }

@@ -74,6 +74,7 @@ struct KernelConfig {
   // costs the same instructions to load, so packed weights under narrow tiles get deeper ones.
   static constexpr int kLineDepth = kLineBytes / sizeof(Factor);
   static constexpr int kRingBytes = 200 * 1024, kMostStages = kCooperates ? 12 : 5;
+  static constexpr int kWidestDeep = 128;
   struct Ring {
     int widest = kMaxWidth, line_shift = 0, feature_bytes = kSlabs * kSlabBytes;
     int stage_bytes = feature_bytes + (widest * kLineBytes << line_shift);
@@ -92,6 +93,7 @@ struct KernelConfig {
   template <class F>
   void choose(int widest, int most_depth, F feature_bytes) {
     constexpr int kFewestStages = 4;
+    if (widest > kWidestDeep) most_depth = 0;
     for (int shift = 0; shift == 0 || kLineDepth << shift <= most_depth; ++shift) {
       const Ring deeper{widest, shift, divide_up(feature_bytes(kLineDepth << shift), 1024) * 1024};
       if (shift == 0 || deeper.stages >= kFewestStages) chosen = deeper;

@@ -16,9 +16,10 @@ namespace grouped_gemm {
 template <class Config, class Scheduler, class Mainloop, class Epilogue>
 struct Kernel {
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads + 32 * Config::kGatherWarps;
-  // An SM has 512 registers for each thread of a warpgroup.
-  static constexpr int kLoaderRegisters = Config::kGatherWarps ? 32 : 40;
-  static constexpr int kConsumerRegisters = Config::kGatherWarps ? 224 : 232;
+  // An SM has 512 registers for each thread of a warpgroup. A ring that the launch chooses takes
+  // more of them in the warps that load.
+  static constexpr int kLoaderRegisters = Config::kGatherWarps && !Config::kCooperates ? 32 : 40;
+  static constexpr int kConsumerRegisters = Config::kGatherWarps ? 256 - kLoaderRegisters : 232;
   static constexpr int kClusterSize = Config::kClusterSize;
   using Pipe = typename Mainloop::Pipe;
 

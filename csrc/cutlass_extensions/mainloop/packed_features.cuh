@@ -73,19 +73,37 @@ struct PackedFeatures {
     }
   }
 
-  // This warp's strip in a slab, from that depth of its stage on.
-  struct Strip {
-    const char *values, *scales;
-    const int8_t* zeros;
+  // This warp's strip in a stage's features. The depth `first + k` counts from the stage's first,
+  // and k is a constant.
+  class Strip {
+   public:
+    __device__ Strip(const Params& params, int slab) : shift_(params.weights.group_shift) {
+      const int start = slab * params.slab.bytes, groups = warp() * params.slab.groups;
+      values_ = start + warp() * params.slab.strip_bytes;
+      scales_ = start + params.slab.scales_at + groups * Unpack::kGroupBytes;
+      zeros_ = start + params.slab.zeros_at + groups * kStrip;
+      asm volatile(""
+                   : "+r"(values_), "+r"(scales_), "+r"(zeros_));  // or each stage finds them anew
+    }
+
+    __device__ const char* values(const char* features, int k) const {
+      return features + values_ + k * (kPieceBytes / Unpack::kPieceDepth);
+    }
+    __device__ const char* scales(const char* features, int first, int k = 0) const {
+      return features + scales_ + group(first, k) * Unpack::kGroupBytes;
+    }
+    __device__ const int8_t* zeros(const char* features, int first, int k = 0) const {
+      return reinterpret_cast<const int8_t*>(features) + zeros_ + group(first, k) * kStrip;
+    }
+
+   private:
+    __device__ int group(unsigned first, int k) const {
+      constexpr int kGroup = Unpack::kSmallestGroup;
+      return Unpack::kFixedGroup ? first / kGroup + k / kGroup : (first + k) >> shift_;
+    }
+
+    int values_, scales_, zeros_, shift_;
   };
-  __device__ static Strip strip_from(const Params& params, const char* slab, unsigned k) {
-    const int group =
-        warp() * params.slab.groups +
-        (Unpack::kFixedGroup ? k / Unpack::kSmallestGroup : k >> params.weights.group_shift);
-    return {slab + warp() * params.slab.strip_bytes + k * (kPieceBytes / Unpack::kPieceDepth),
-            slab + params.slab.scales_at + group * Unpack::kGroupBytes,
-            reinterpret_cast<const int8_t*>(slab) + params.slab.zeros_at + group * kStrip};
-  }
 
   // Applies the factors that a format keeps for whole features.
   template <class Acc>

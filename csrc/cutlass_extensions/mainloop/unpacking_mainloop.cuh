@@ -24,25 +24,13 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
     acc.fence();
     if (tile.depth == 0) return;
 
-    int held = -1;  // the stage before this one, which the MMAs in flight may be reading
-#pragma unroll 1
-    for (int left = tile.depth; left > 0; left -= pipeline.shape.stage_depth()) {
-      pipeline.wait();
-      const char* slab = pipeline.stage().features + Acc::block_slab(0) * layout.slab.bytes;
-      const char* columns = pipeline.stage().columns;
-#pragma unroll 1
-      for (int k = 0; k < lesser(left, pipeline.shape.stage_depth()); k += Config::kLineDepth) {
-        multiply_line(layout, slab, columns, k, acc, [&] {
-          if (k == 0 && held >= 0) pipeline.release(held);
-        });
-        columns += pipeline.shape.max_width() * kLineBytes;
-      }
-      held = pipeline.index();
-      pipeline.advance();
-    }
-    cute::warpgroup_wait<0>();
-    acc.fence();
-    pipeline.release(held);
+    // One of these has the depth. As branches, or with a third, ptxas would serialise the MMAs.
+    constexpr int kChunkGroup = Unpack::kFixedGroup ? Unpack::kSmallestGroup : kChunk;
+    const bool chunks = kIsNarrow<Acc> && pipeline.shape.lines() > 1 &&
+                        1 << layout.weights.group_shift >= kChunkGroup;
+    run<Config::kLineDepth, Unpack::kSmallestGroup>(layout, pipeline, !chunks * tile.depth, acc);
+    if constexpr (kIsNarrow<Acc>)
+      run<kChunk, kChunkGroup>(layout, pipeline, chunks * tile.depth, acc);
     Features::scale_by_heads(layout, tile, acc);
   }
 
@@ -50,44 +38,71 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
   using Features = PackedFeatures<Config>;
   using Unpack = typename Features::Unpack;
 
-  // A line's depth, from `first` of its stage on. Calls earlier_done() when only its own MMAs run.
-  template <class Acc, class F>
-  __device__ __forceinline__ static void multiply_line(const typename Features::Params& layout,
-                                                       const char* slab, const char* columns,
-                                                       int first, Acc& acc, F earlier_done) {
-    constexpr int kBatch = Acc::kWidth <= 128 ? 2 : 1, kGroup = Unpack::kSmallestGroup;
-    const int shift = layout.weights.group_shift;
-    const auto line = Features::strip_from(layout, slab, first);
-    Unpack unpacker;
-    uint4 piece;
+  // Under a narrow tile, a warp's own latency sets the pace. So it reads two lines' weights at
+  // once, and starts its MMAs in pairs.
+  static constexpr int kChunk = 2 * Config::kLineDepth;
+  template <class Acc>
+  static constexpr bool kIsNarrow = Acc::kWidth <= Config::kWidestDeep;
+
+  // It takes kDepth at a time, and past the depth a stage has zeros. The scales change at most once
+  // in each GroupDepth.
+  template <int kDepth, int GroupDepth, class Acc>
+  __device__ __forceinline__ static void run(const typename Features::Params& layout,
+                                             typename Base::Pipe pipeline, int depth, Acc& acc) {
+    constexpr int kBatch = kDepth / Config::kLineDepth;
+    const typename Features::Strip strip(layout, Acc::block_slab(0));
+    const int stage_depth = pipeline.shape.stage_depth();
+    const int line_bytes = pipeline.shape.max_width() * kLineBytes;
+    int held = -1;  // the stage before this one, which the MMAs in flight may be reading
+#pragma unroll 1
+    for (; depth > 0; depth -= stage_depth) {
+      pipeline.wait();
+      auto [features, columns] = pipeline.stage();
+      const int end = kIsNarrow<Acc> ? lesser(depth, stage_depth) : kDepth;
+#pragma unroll 1
+      for (int first = 0; first < end; first += kDepth) {
+        uint4 pieces[kDepth / Unpack::kPieceDepth];
+        Unpack groups[kDepth / GroupDepth];
 #pragma unroll
-    for (int batch = 0; batch < Base::kSlices; batch += kBatch) {
-      uint32_t a[kBatch][4];
-#pragma unroll
-      for (int slice = batch; slice < batch + kBatch; ++slice) {
-        const int k = slice * kSliceDepth;
-        if (k == 0 || (k % kGroup == 0 && (Unpack::kFixedGroup || 1 << shift == kGroup))) {
-          unpacker.set_group(line.scales + k / kGroup * Unpack::kGroupBytes,
-                             line.zeros + k / kGroup * kStrip,
-                             !Config::kSymmetric && layout.weights.zeros);
+        for (int k = 0; k < kDepth; k += Unpack::kPieceDepth) {
+          pieces[k / Unpack::kPieceDepth] = Unpack::part_of(strip.values(features, first + k));
         }
-        if (slice % Unpack::kPieceSlices == 0) {
-          piece = Unpack::part_of(line.values + slice / Unpack::kPieceSlices * kPieceBytes);
+#pragma unroll
+        for (int k = 0; k < kDepth; k += GroupDepth) {
+          groups[k / GroupDepth].set_group(strip.scales(features, first, k),
+                                           strip.zeros(features, first, k),
+                                           !Config::kSymmetric && layout.weights.zeros);
         }
-        unpacker.template slice<Config::kSymmetric>(piece, slice % Unpack::kPieceSlices,
-                                                    a[slice - batch]);
 #pragma unroll
-        for (uint32_t& word : a[slice - batch]) cute::warpgroup_fence_operand(word);
-      }
-      cute::warpgroup_arrive();
+        for (int k = 0; k < kDepth; k += kBatch * kSliceDepth) {
+          uint32_t a[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        Base::mma(a[i], Base::describe_columns(columns, batch + i), acc.values[0]);
+          for (int i = 0; i < kBatch; ++i) {
+            const int at = k + i * kSliceDepth;
+            groups[at / GroupDepth].template slice<Config::kSymmetric>(
+                pieces[at / Unpack::kPieceDepth], at % Unpack::kPieceDepth / kSliceDepth, a[i]);
+#pragma unroll
+            for (uint32_t& word : a[i]) cute::warpgroup_fence_operand(word);
+          }
+          const char* line = columns + k / Config::kLineDepth * line_bytes;
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const int slice = k % Config::kLineDepth / kSliceDepth + i;
+            Base::mma(a[i], Base::describe_columns(line, slice), acc.values[0]);
+          }
+          cute::warpgroup_commit_batch();
+          cute::warpgroup_wait<1>();
+          if (k == 0 && first == 0 && held >= 0) pipeline.release(held);
+        }
+        columns += kDepth / Config::kLineDepth * line_bytes;
       }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (batch == 0) earlier_done();
+      held = pipeline.index();
+      pipeline.advance();
     }
+    cute::warpgroup_wait<0>();
+    acc.fence();
+    if (held >= 0) pipeline.release(held);
   }
 };
 

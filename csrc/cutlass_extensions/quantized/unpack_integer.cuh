@@ -21,15 +21,14 @@ class IntegerUnpacker : Pairs<Element> {
 
   static constexpr bool kHasLean = false;
 
-  // `factors` multiply the two features' scales.
   template <bool = false>
-  __device__ __forceinline__ void set_group(const char* scales, const int8_t* zeros, bool has_zeros,
-                                            const float (&factors)[2] = {1, 1}) {
+  __device__ __forceinline__ void set_group(const char* scales, const int8_t* zeros,
+                                            bool has_zeros) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int feature = threadIdx.x % 32 / 4 + 8 * i;
       const int zero = has_zeros ? zeros[feature] : 0;
-      scale_[i] = twice(reinterpret_cast<const float*>(scales)[feature] * factors[i]);
+      scale_[i] = twice(reinterpret_cast<const float*>(scales)[feature]);
       zero_[i] = kSplit ? twice(zero) : as_pair(kOffset + zero * kBothHalves);
     }
   }

@@ -32,6 +32,8 @@ struct Scheduler {
     // With tiles dealt round robin instead, clusters drift apart until they no longer share
     // operands in L2. Null does just that, for too few tiles to drift.
     Claims* claims;
+    int lap = 2 * tiling.shape.ring().stages;              // the steps after which phases repeat
+    int stride = tiling.shape.steps(tiling.shared) % lap;  // of a tile of ragged rows
   };
 
   struct Storage {
@@ -70,8 +72,7 @@ struct Scheduler {
       }
       if (kWaves) __syncwarp();
       tile.step = step;
-      step =
-          (step + params.tiling.shape.steps(tile.depth)) % (2u * params.tiling.shape.ring().stages);
+      step = after(params, step, tile.depth);
       post(storage, serial, tile);
 
       Barrier::wait(&storage.wanted, serial % 2);
@@ -104,6 +105,14 @@ struct Scheduler {
   }
 
  private:
+  // This warp lacks the registers to divide by what the launch has chosen.
+  __device__ static int after(const Params& params, int step, int depth) {
+    if constexpr (!Config::kCooperates)
+      return (step + Config{}.steps(depth)) % (2 * Config::kMostStages);
+    step += depth > 0 ? params.stride : 0;
+    return step < params.lap ? step : step - params.lap;
+  }
+
   __device__ static void post(Storage& storage, unsigned serial, const Tile& tile) {
     const int slot = serial % kSlots;
     Barrier::wait(&storage.empty[slot], (serial / kSlots + 1) % 2);

@@ -98,7 +98,7 @@ struct Tiling : Extents {
   // lower, since each tile reads its weights anew.
   int likely_width() const {
     const double each = divide_up(rows, std::max(lesser(groups, rows), 1));
-    const int units = std::ceil((1.25 * each + 2 * std::sqrt(each)) / Shape::kWidthStep);
+    const int units = std::ceil((1.6 * each + 3 * std::sqrt(each)) / Shape::kWidthStep);
     return std::clamp(units, 1, Shape::kMaxWidth / Shape::kWidthStep) * Shape::kWidthStep;
   }
 

@@ -57,7 +57,8 @@ void with_fp8_config(const Fp8Operands& operands, F f) {
   if constexpr (FourBits) {
     const Format format = operands.weights.format;
     if (format == Format::kInt4) return f(fp8::Config<Element, Output, Format::kInt4, gathered>{});
-    if (format == Format::kMxfp4) return f(fp8::Config<Element, Output, Format::kMxfp4, gathered>{});
+    if (format == Format::kMxfp4)
+      return f(fp8::Config<Element, Output, Format::kMxfp4, gathered>{});
     f(fp8::Config<Element, Output, Format::kNvfp4, gathered>{});
   } else {
     if constexpr (gathered == Operand::kNone) {
@@ -78,14 +79,15 @@ void Fp8Products<dtype, FourBits>::gmm(const Problem& problem, const Fp8Operands
                                         {ragged_map(problem.out, Store::kBoxRows), false},
                                         SlabMap::plain(), problem.out.columns);
   };
-  if (problem.out.dtype == DType::kFloat32) return with_fp8_config<Element, float, FourBits>(operands, run);
+  if (problem.out.dtype == DType::kFloat32)
+    return with_fp8_config<Element, float, FourBits>(operands, run);
   with_fp8_config<Element, Element, FourBits>(operands, run);
 }
 
 template <DType dtype, bool FourBits>
 void Fp8Products<dtype, FourBits>::activate(const Problem& problem, const Fp8Operands& operands,
-                          const Activation& activation, const Stack& pre,
-                          const Stack& row_weights) {
+                                            const Activation& activation, const Stack& pre,
+                                            const Stack& row_weights) {
   using Element = ElementOf<dtype>;
   const Activated a(activation, operands.weights.features, pre, problem.out, row_weights);
   auto run = [&](auto config) {
@@ -93,7 +95,8 @@ void Fp8Products<dtype, FourBits>::activate(const Problem& problem, const Fp8Ope
     launch_fp8<Config, RowStore<Config, Activate<Element>>>(problem, operands, a.params,
                                                             a.params.slabs, a.features);
   };
-  if (operands.gather.slots.data) return with_fp8_config<Element, Element, FourBits, Operand::kColumns>(operands, run);
+  if (operands.gather.slots.data)
+    return with_fp8_config<Element, Element, FourBits, Operand::kColumns>(operands, run);
   with_fp8_config<Element, Element, FourBits>(operands, run);
 }
 
@@ -111,7 +114,8 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
         differentiated<Element>(problem, width, activation, pre, row_weights, grad_pre, scaled),
         SlabMap::plain(), width);
   };
-  if (operands.gather.slots.data) return run(fp8::Config<Element, Element, Format::kFp8, Operand::kColumns>{});
+  if (operands.gather.slots.data)
+    return run(fp8::Config<Element, Element, Format::kFp8, Operand::kColumns>{});
   run(fp8::Config<Element, Element, Format::kFp8>{});
 }
 

@@ -130,7 +130,7 @@ grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
   using namespace takes;
   const std::string plain = "a b out [sizes]" + kGather + kLayout;
-  const std::string fp8 = "a row_scales out [sizes]" + kWeights + kLayout;
+  const std::string fp8 = "a row_scales out [sizes] [zeros]" + kWeights + kLayout;
   const std::string activates = kActivation + "[bias] [pre] [row_weights]";
   return {
       {"hopper.product", {product, kProduct + kGather + kLayout + "[#of_b]", {}, has_many_tiles}},
