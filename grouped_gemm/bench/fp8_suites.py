@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from grouped_gemm import gmm, keep_fp8_weights, moe, quantize
-from grouped_gemm.bench import fp8_peers, layer
+from grouped_gemm.bench import layer
 from grouped_gemm.bench.layer_suite import Step
 from grouped_gemm.bench.suite import BASELINE, Result, Settings, Suite, admit, verify
 from grouped_gemm.bench.timing import race_graphs
 from grouped_gemm.bench.workloads import Workload
+from grouped_gemm.quant.formats import cast_lines
 
 MICROBATCHES = 8
 _SCALES = {"channels": None, "blocks": 128}
@@ -46,12 +47,12 @@ def _product(workload: Workload, case: str, n: int, k: int, settings: Settings) 
         calls[name] = call = partial(function, a, *weights, sizes, trans_b=True)
         _verify(name, [call()], [expected])
 
-    def enter(name: str) -> None:
-        peer = fp8_peers.PEERS[name](a, b, sizes)
-        _verify(name, [peer.run()[peer.rows]], [expected])
-        calls[name] = peer.run
+    def enter() -> None:
+        run, rows = _torchs(a, b, sizes)
+        _verify("torch", [run()[rows]], [expected])
+        calls["torch"] = run
 
-    absent = admit({name: partial(enter, name) for name in fp8_peers.PEERS if settings.peers})
+    absent = admit({"torch": enter} if settings.peers else {})
     return Result(
         workload.name,
         case,
@@ -59,6 +60,20 @@ def _product(workload: Workload, case: str, n: int, k: int, settings: Settings) 
         race_graphs(calls, settings.method, settings.device),
         absent,
     )
+
+
+def _torchs(a: Tensor, b: Tensor, sizes: Tensor) -> tuple[Callable[[], Tensor], Tensor]:
+    """torch's scaled grouped product, and where each row lies in its result.
+
+    The rows are padded and cast before the timing. It keeps the tensor cores' own sums.
+    """
+    more = -sizes % 16
+    rows = torch.arange(len(a), device=a.device) + (more.cumsum(0) - more).repeat_interleave(sizes)
+    a = a.new_zeros(len(a) + int(more.sum()), a.shape[1]).index_copy_(0, rows, a)
+    (x, x_scales), (w, w_scales) = cast_lines(a), cast_lines(b)
+    ends = (sizes + more).cumsum(0, dtype=torch.int32)
+    product = partial(torch._scaled_grouped_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return partial(product, x, w.mT, x_scales[..., 0], w_scales[..., 0], ends), rows
 
 
 def _forward(workload: Workload, settings: Settings) -> Iterator[Result]:
