@@ -9,7 +9,7 @@ STAMP := build/installed-$(firstword $(shell \
 	echo "$(ENV) $(GROUPED_GEMM_TARGET) $(TORCH_CUDA_ARCH_LIST)" \
 	$(if $(VIRTUAL_ENV),$$(date -r "$(ENV)/pyvenv.cfg")) | cksum))
 
-.PHONY: bench test quick stress lint install dist clean
+.PHONY: bench test quick stress lint docs install dist clean
 
 bench: install
 	$(PYTHON) examples/train.py
@@ -31,6 +31,10 @@ lint: install
 	$(PYTHON) -m ruff format --check
 	"$(ENV)/bin/clang-format" --dry-run --Werror $(CXX_FILES)
 	$(PYTHON) -m mypy
+
+docs: $(filter .venv/pyvenv.cfg,$(ENV)/pyvenv.cfg)
+	$(PYTHON) -m pip install --quiet -r .ci/docs.txt
+	$(PYTHON) -m mkdocs build
 
 install: $(STAMP)
 

@@ -16,7 +16,24 @@ def gmm(
     trans_b: bool = False,
     c: Tensor | None = None,
 ) -> Tensor:
-    """Writes into `c` and returns it, if it is given. Errors call it `out`."""
+    """The older packages' raw grouped product, with no autograd.
+
+    Args:
+        a: as for `grouped_gemm.gmm`.
+        b: likewise.
+        batch_sizes: likewise.
+        trans_a: likewise.
+        trans_b: likewise.
+        c: receives the result. Errors call it `out`.
+
+    Returns:
+        The result, which is `c` if that is given.
+
+    Examples:
+        >>> rows, out = torch.randn(10, 16), torch.empty(2, 16, 16)
+        >>> grouped_gemm.backend.gmm(rows, rows, torch.tensor([7, 3]), trans_a=True, c=out) is out
+        True
+    """
     with torch.no_grad():
         return functional.gmm(a, b, batch_sizes, trans_a, trans_b, out=c)
 

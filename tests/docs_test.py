@@ -11,7 +11,11 @@ from support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.gpu] * ("blaslt." in code))
+    pytest.param(
+        code,
+        id=f"{page.name}-{index}",
+        marks=[pytest.mark.gpu] * bool(re.search(r"blaslt\.|CUDAGraph", code)),
+    )
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if page.name != "distributed.md"  # distributed_test.py runs it under torchrun

@@ -65,9 +65,16 @@ class _Scope:
 
 @contextlib.contextmanager
 def keep_fp8_weights() -> Iterator[None]:
-    """Within it, precision="fp8" casts each weight once, and again after an optimiser's step.
+    """Within it, `precision="fp8"` casts each weight once, and again after an optimiser's step.
 
-    Put it around the forward and backward passes of a step's microbatches, or around the loop.
+    Put it around the forward and backward passes of a step's microbatches, or around the loop. The
+    copies take two bytes for each weight, and are dropped on leaving.
+
+    Examples:
+        >>> layer = grouped_gemm.nn.MoE(16, 32, num_experts=4, top_k=2, precision="fp8")
+        >>> with grouped_gemm.keep_fp8_weights():
+        ...     for microbatch in torch.randn(3, 10, 16):
+        ...         layer(microbatch).sum().backward()
     """
     if any(scope.is_current() and scope.thread == threading.get_ident() for scope in scopes[:]):
         yield

@@ -36,23 +36,47 @@ def matmul(
     batch_sizes: Tensor | None = None,
     algorithm: int | str | None = None,
 ) -> Any:
-    """epilogue(alpha * a @ b + beta * c), by cuBLASLt or hipBLASLt. It has no autograd.
+    """Computes `epilogue(alpha * a @ b + beta * c)` by cuBLASLt or hipBLASLt, with no autograd.
 
-    For FP8 or int8 operands it is scale_out * (scale_a * scale_b * (a @ b) + bias).
+    For FP8 or int8 operands it is `scale_out * (scale_a * scale_b * (a @ b) + bias)`. Each scale is
+    an fp32 tensor of one value on the GPU, or with `batch_sizes` one for each expert.
 
     Args:
-        a: [..., M, K].
-        b: [..., K, N]; or, with batch_sizes, [E, K, N] for a scaled product per expert.
-        beta: 1 by default, if there is a c.
-        epilogue: a key of EPILOGUES, which says what it takes and returns. A bias alone means BIAS.
-        aux_dtype: of a gelu_aux that is returned.
-        scale_aux: multiplies an FP8 gelu_aux before it is rounded.
-        aux_amax: also returns gelu_aux_amax, its largest magnitude before that.
-        algorithm: one of algorithms(), or its index. By default, the tuned one or the library's
-            choice.
+        a: [..., M, K], on a GPU.
+        b: [..., K, N]; or, with `batch_sizes`, [E, K, N].
+        c: broadcasts to the result, and is left unchanged.
+        alpha: multiplies the product.
+        beta: multiplies `c`. It is 1 by default, if there is one.
+        epilogue: a key of `EPILOGUES`, which says what it takes and returns. A bias alone means
+            "BIAS".
+        bias: [N].
+        relu_aux: the bitmask that a "RELU_AUX" epilogue returned, for "DRELU".
+        gelu_aux: [M, N], what a "GELU_AUX" epilogue returned, for "DGELU".
+        out_dtype: of the result. `torch.float32` gives the unrounded sums.
+        aux_dtype: of a `gelu_aux` that is returned.
+        scale_a: multiplies an 8-bit `a`.
+        scale_b: multiplies an 8-bit `b`.
+        scale_out: multiplies their result before it is rounded.
+        scale_aux: multiplies an FP8 `gelu_aux` before it is rounded.
+        aux_amax: also returns `gelu_aux_amax`, its largest magnitude before that.
+        batch_sizes: [E] rows of `a` for each of `b`'s matrices, for 8-bit operands. The host reads
+            it.
+        algorithm: a name from `algorithms`, or its index. By default, the tuned one or the
+            library's choice.
 
     Returns:
         The result [..., M, N]; and, if the epilogue returns more, a dict of that by name.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape is wrong, an input requires grad, or the library lacks that
+            combination.
+
+    Examples:
+        >>> a, b = torch.randn(2, 128, 128, device="cuda", dtype=torch.bfloat16)
+        >>> y, aux = grouped_gemm.blaslt.matmul(a, b, epilogue="GELU_AUX")
+        >>> list(aux)
+        ['gelu_aux']
     """
     call = checked(
         a,
@@ -80,7 +104,22 @@ def matmul(
 
 
 def algorithms(a: Tensor, b: Tensor, c: Tensor | None = None, **options: Any) -> list[str]:
-    """Names the algorithms on offer for matmul(a, b, c, **options), the likeliest first."""
+    """Names the algorithms that the library offers for a call of `matmul`.
+
+    Args:
+        a: as for `matmul`.
+        b: likewise.
+        c: likewise.
+        **options: `matmul`'s others.
+
+    Returns:
+        Up to 256 names for `matmul`'s `algorithm`, the library's own choice first.
+
+    Examples:
+        >>> a, b = torch.randn(2, 128, 128, device="cuda", dtype=torch.bfloat16)
+        >>> name = grouped_gemm.blaslt.algorithms(a, b)[0]
+        >>> y = grouped_gemm.blaslt.matmul(a, b, algorithm=name)
+    """
     call = checked(a, b, c, **options)
     if call.sizes is not None:
         raise ValueError("batch_sizes is given; expected none, since each expert has its own list")

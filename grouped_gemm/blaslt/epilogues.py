@@ -67,7 +67,19 @@ def _mask_bytes(n: int) -> int:
 
 
 def unpack_relu_mask(relu_aux: Tensor, n: int) -> Tensor:
-    """The bitmask of a product with n columns, as booleans [..., M, n]: True where ReLU passes."""
+    """Turns the bitmask of a "RELU_AUX" epilogue into booleans.
+
+    Args:
+        relu_aux: [..., M, 16 * ceil(n / 128)], uint8.
+        n: the columns of that product.
+
+    Returns:
+        [..., M, n], true where the ReLU passes.
+
+    Examples:
+        >>> grouped_gemm.blaslt.unpack_relu_mask(torch.full([1, 16], 5, dtype=torch.uint8), 3)
+        tensor([[ True, False,  True]])
+    """
     check.tensor("relu_aux", relu_aux, (torch.uint8,))
     leading = [("rows", None)] * (relu_aux.dim() - 1)
     check.shape("relu_aux", relu_aux, [*leading, ("mask bytes", _mask_bytes(n))])

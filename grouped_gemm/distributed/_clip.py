@@ -19,10 +19,28 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """torch's clip_grad_norm_, for any mix of plain and sharded parameters.
+    """torch's `clip_grad_norm_`, for any mix of plain and sharded parameters.
 
-    Every rank must call it, and gets the whole model's norm as a plain tensor. A plain parameter's
-    gradient must be the same on all ranks.
+    Every rank must call it. A plain parameter's gradient must be the same on all ranks.
+
+    Args:
+        parameters: whose gradients are scaled in place.
+        max_norm: the most that their norm may be.
+        norm_type: the norm's order, which may be infinite.
+        error_if_nonfinite: raises if the norm is NaN or infinite.
+        foreach: whether to use torch's ops on lists of tensors.
+
+    Returns:
+        The whole model's norm before the clipping, as a plain tensor.
+
+    Raises:
+        RuntimeError: for `error_if_nonfinite`.
+
+    Examples:
+        >>> from grouped_gemm import distributed
+        >>> layer = distributed.shard_experts(grouped_gemm.nn.MoE(16, 32, 4, 2), mesh)
+        >>> layer(torch.randn(10, 16)).sum().backward()
+        >>> norm = distributed.clip_grad_norm_(layer.parameters(), 1.0)
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     grads = [p.grad for p in parameters if p.grad is not None]

@@ -18,14 +18,29 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def shard_experts(module: M, mesh: DeviceMesh, *, max_tokens: int | None = None) -> M:
-    """Gives each rank of a 1-D mesh an equal run of the experts, in place, from rank 0's values.
+    """Gives each rank of a mesh an equal run of the experts, in place, from rank 0's values.
 
-    Each rank then calls the module on tokens of its own. An expert's gradient is that of the mean
-    of the ranks' losses, as DDP and FSDP give for the other parameters.
+    Each rank then calls the module on tokens of its own, and all must make the same calls. An
+    expert's gradient is that of the mean of the ranks' losses, as DDP and FSDP give for the other
+    parameters.
 
     Args:
-        module: an nn.MoE or a whole model, ours or transformers'.
-        max_tokens: the most that a rank gives in a call. With it, no call waits for the GPU.
+        module: an `nn.MoE` or a whole model, ours or transformers'.
+        mesh: a 1-D `DeviceMesh`.
+        max_tokens: the most that a rank gives in a call. With it, no call waits for the GPU, so
+            CUDA graphs and `fullgraph=True` work.
+
+    Returns:
+        The module, whose experts' parameters are now DTensors.
+
+    Raises:
+        TypeError: if the module has no experts, or they are sharded already.
+        ValueError: if the experts do not divide among the ranks.
+
+    Examples:
+        >>> from grouped_gemm import distributed
+        >>> layer = distributed.shard_experts(grouped_gemm.nn.MoE(16, 32, 4, 2), mesh)
+        >>> layer(torch.randn(10, 16)).sum().backward()
     """
     return shard(module, mesh, max_tokens, own=frozenset())
 
@@ -58,7 +73,20 @@ def shard(module: M, mesh: DeviceMesh, max_tokens: int | None, own: frozenset[Te
 
 
 def sharded_parameters(module: nn.Module) -> set[nn.Parameter]:
-    """Those that shard_experts made, such as for fully_shard's `ignored_params`."""
+    """Finds the parameters that `shard_experts` made, such as for `fully_shard`'s `ignored_params`.
+
+    Args:
+        module: any that holds sharded experts.
+
+    Returns:
+        Those parameters.
+
+    Examples:
+        >>> from grouped_gemm import distributed
+        >>> layer = distributed.shard_experts(grouped_gemm.nn.MoE(16, 32, 4, 2), mesh)
+        >>> len(distributed.sharded_parameters(layer))
+        2
+    """
     return {x for experts in _sharded(module).values() for x in experts.parameters(recurse=False)}
 
 

@@ -12,11 +12,23 @@ from grouped_gemm.steps import Routed
 
 
 class Aux(NamedTuple):
-    """A layer's auxiliary losses, unscaled, and its load."""
+    """A layer's auxiliary losses, unscaled, and its load.
 
-    load_balancing_loss: Tensor  # 1 when the load is even
+    Attributes:
+        load_balancing_loss: E times the sum, over the experts, of each one's share of the choices
+            times its mean share of the scores. It is 1 at an even load.
+        z_loss: the mean square of the logits' logsumexp.
+        tokens_per_expert: [E], int64.
+
+    Examples:
+        >>> layer = grouped_gemm.nn.MoE(16, 32, num_experts=4, top_k=2)
+        >>> y, aux = layer(torch.randn(10, 16), return_aux=True)
+        >>> loss = y.square().mean() + 0.01 * aux.load_balancing_loss + 0.001 * aux.z_loss
+    """
+
+    load_balancing_loss: Tensor
     z_loss: Tensor
-    tokens_per_expert: Tensor  # [E], int64
+    tokens_per_expert: Tensor
 
 
 class Balance:

@@ -33,30 +33,53 @@ def gmm(
     precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Multiplies each group of a's rows by its own matrix.
+    """Multiplies each group of consecutive rows by its own matrix.
 
-        plain    a [M, K], b [E, K, N] -> [M, N]
-        trans_b  a [M, K], b [E, N, K] -> [M, N]
-        trans_a  a [M, K], b [M, N]    -> [E, K, N]
+    | mode | `a` | `b` | result |
+    | --- | --- | --- | --- |
+    | plain | [M, K] | [E, K, N] | [M, N] |
+    | `trans_b` | [M, K] | [E, N, K] | [M, N] |
+    | `trans_a` | [M, K] | [M, N] | [E, K, N] |
 
-    In place of M, the rows may have the dimensions [E, capacity]. Group g then starts at a[g, 0].
+    In place of M, the rows may have the dimensions [E, capacity]. Group g then starts at `a[g, 0]`.
 
     Args:
-        b: with trans_b, it may be a QuantizedWeight.
-        batch_sizes: [E] rows per group, int32 or int64, on the CPU or a's device. Rows past their
-            sum are ignored, and give zeros.
-        starts: [E], each group's first row, on the device of batch_sizes. Gaps are unused rows.
+        a: the rows, in bf16, fp16, fp32 or fp64.
+        b: the matrices, of the same type. With `trans_b` it may be a `QuantizedWeight`.
+        batch_sizes: [E] rows for each group, int32 or int64, on the CPU or on `a`'s device. Rows
+            past their sum are unused, and give zeros.
+        trans_a: gives `a[rows].T @ b[rows]` for each group, as for a weight's gradient. It takes no
+            `a_scales`, `bias`, `activation` or `precision`.
+        trans_b: gives `a[rows] @ b[g].T`, for weights that lie as `nn.Linear`'s do.
+        starts: [E] integers on the device of `batch_sizes`: each group's first row. Rows in the
+            gaps are unused, and may hold anything.
         zero_unused: False leaves the unused rows of the result and of gradients unwritten.
-        a_scales: if a is e4m3: [M] or [M, 1] for its rows, or [M, ceil(K / 128)] for each 128
-            values, as floats or e8m0. There is then no autograd. Not with trans_a.
-        bias: [E, N], added to each group's rows. Not with trans_a.
-        activation: applied after the bias. A gated one halves N. Not with trans_a.
-        out_dtype: torch.float32 returns the unrounded sums of 16-bit inputs.
+        a_scales: if `a` is e4m3: one scale for each row, or ceil(K / 128) of them for each 128
+            values, as floats or e8m0. There is then no autograd.
+        bias: [E, N] of the inputs' type, added to each group's rows.
+        activation: a name such as "swiglu" or "gelu", an `Activation`, or a callable. It follows
+            the bias, and a gated one halves N.
+        out_dtype: `torch.float32` gives the unrounded sums of 16-bit inputs. The backward pass runs
+            in the inputs' type.
         out: receives the result and sets its type. As in torch, there is then no autograd and no
-            autocast.
-        accumulate: adds the result to `out`.
-        precision: "fp8" multiplies by b in FP8, forward and backward. Not with trans_a.
-        backend: forces a back end, for the backward pass too.
+            autocast. It may overlap an input, at the cost of a temporary.
+        accumulate: adds the result to `out`, after rounding it to `out`'s type. Keep `out` in fp32
+            to sum weight gradients.
+        precision: "fp8" multiplies in FP8, on a GPU that can.
+        backend: "hopper", "grouped_mm", "cutlass", "blaslt" or "torch" forces that back end, for
+            the backward pass too. By default the fastest one runs.
+
+    Returns:
+        The products, or `out` if it is given.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape, a device or a value is wrong. The message names the argument.
+
+    Examples:
+        >>> rows, weights = torch.randn(10, 16), torch.randn(3, 16, 32)
+        >>> grouped_gemm.gmm(rows, weights, torch.tensor([7, 0, 3])).shape
+        torch.Size([10, 32])
     """
     check.capacity_rows("a", a, batch_sizes)
     if out is None:

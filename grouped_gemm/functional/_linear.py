@@ -28,15 +28,34 @@ def linear(
     final_relu: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """activation(F.linear(x, weight, bias)) + residual.
+    """Computes `activation(F.linear(x, weight, bias)) + residual`.
+
+    Over a quantised weight, when no gradient is needed, one kernel does all of this. Otherwise a
+    residual, a final ReLU and a bias of the whole shape each cost a pass over the result.
 
     Args:
         x: [..., K].
-        weight: [N, K], a tensor or a QuantizedWeight.
+        weight: [N, K], a tensor or a `QuantizedWeight`.
         bias: [N], or of the product's whole shape.
+        activation: a name such as "swiglu" or "gelu", an `Activation`, or a callable. A gated one
+            halves N.
         residual: of the result's shape.
         multiply_residual: multiplies by the residual in place of adding it.
         final_relu: applies a ReLU after all else.
+        backend: runs it as a `gmm` of one group on that back end. By default its size decides
+            between our kernel and the vendor's library.
+
+    Returns:
+        [..., N].
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape, a device or a value is wrong. The message names the argument.
+
+    Examples:
+        >>> x, weight = torch.randn(5, 16), torch.randn(64, 16)
+        >>> grouped_gemm.linear(x, weight, activation="swiglu").shape
+        torch.Size([5, 32])
     """
     x, weight, bias, residual = check.autocast(x, weight, bias, residual)
     function = None if activation is None else activations.resolve(activation)

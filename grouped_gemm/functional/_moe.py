@@ -32,14 +32,40 @@ def moe(
     precision: str | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Runs each token through its chosen experts' MLPs, and sums the results by weight.
+    """Runs each token through its chosen experts' MLPs, and sums the results by weight in fp32.
 
     Args:
-        x: [..., H].
-        expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that slot.
-        expert_weights: [..., top_k], fp32, fp64 or of x's type.
-        x_scales, up, down, up_bias, down_bias, activation, grad_buffers, recompute, precision:
-            as for mlp.
+        x: the tokens, [..., H].
+        expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that choice, which then
+            adds nothing and gets no gradient. A token may name one expert twice.
+        expert_weights: [..., top_k], in fp32, fp64 or `x`'s type.
+        up: [E, 2I, H], or [E, I, H] if the activation has no gate. It may be a `QuantizedWeight`.
+        down: [E, H, I], likewise.
+        x_scales: if `x` is e4m3: one scale for each row, or ceil(H / 128) of them for each 128
+            values, as floats or e8m0. There is then no autograd.
+        up_bias: [E, 2I], or [E, I] if the activation has no gate.
+        down_bias: [E, H].
+        activation: a name such as "swiglu" or "gelu", an `Activation`, or a callable.
+        grad_buffers: a pair, for `up` and `down`, that says where the backward pass adds their
+            gradients. Each is a tensor of the weight's shape, None for autograd as usual, or a
+            function that gets `add(buffer, accumulate=True)` to call then or later.
+        recompute: keeps no pre-activation for the backward pass, which then reruns the up product.
+        precision: "fp8" multiplies in FP8, on a GPU that can.
+        backend: "hopper", "grouped_mm", "cutlass", "blaslt" or "torch" forces that back end, for
+            the backward pass too. By default the fastest one runs.
+
+    Returns:
+        [..., H], of `x`'s type, or of autocast's where that is on.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape, a device or a value is wrong. The message names the argument.
+
+    Examples:
+        >>> up, down = torch.randn(4, 64, 16), torch.randn(4, 16, 32)
+        >>> weights, ids = torch.randn(10, 4).softmax(-1).topk(2)
+        >>> grouped_gemm.moe(torch.randn(10, 16), ids, weights, up, down).shape
+        torch.Size([10, 16])
     """
     layer = Layer(
         x, up, down, up_bias, down_bias, expert_weights, ids=expert_ids, x_scales=x_scales

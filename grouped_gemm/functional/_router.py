@@ -17,12 +17,22 @@ from grouped_gemm.steps import Routed, Rule
 
 
 class Routing(NamedTuple):
-    """What a router returns."""
+    """What a router returns.
 
-    expert_ids: Tensor  # [..., top_k]
-    expert_weights: Tensor  # [..., top_k]
-    logits: Tensor  # [..., E]
-    scores: Tensor  # [..., E], not negative
+    Attributes:
+        expert_ids: [..., top_k].
+        expert_weights: [..., top_k].
+        logits: [..., E].
+        scores: [..., E], not negative.
+
+    Examples:
+        >>> ids, weights, logits, scores = grouped_gemm.nn.Router(16, 4, 2)(torch.randn(10, 16))
+    """
+
+    expert_ids: Tensor
+    expert_weights: Tensor
+    logits: Tensor
+    scores: Tensor
 
 
 def route(

@@ -17,7 +17,15 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def use_grouped_gemm(model: M, *, precision: str | None = None) -> M:
-    """Changes the model in place, before it is parallelised. Its parameters stay as they are."""
+    """Puts an OLMo-core model's routed experts on `mlp`, in place.
+
+    Args:
+        model: before it is parallelised. Its parameters stay as they are.
+        precision: "fp8" multiplies in FP8, by our recipe.
+
+    Returns:
+        The model.
+    """
     check.precision(precision, {})
     found: dict[str, Any] = {
         name: x for name, x in model.named_modules() if isinstance(x, tuple(_OURS))

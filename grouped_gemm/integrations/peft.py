@@ -21,13 +21,49 @@ _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def get_peft_model(model: Any, config: Any, *arguments: Any, **options: Any) -> Any:
-    """peft's own, which also puts the experts of a transformers model on grouped_gemm."""
+    """peft's `get_peft_model`, which first puts a transformers model's experts on `moe`.
+
+    A model from our `from_pretrained` needs only peft's own.
+
+    Args:
+        model: to adapt.
+        config: peft's.
+        *arguments: for peft's function.
+        **options: likewise.
+
+    Returns:
+        peft's model.
+
+    Examples:
+        >>> from grouped_gemm.integrations import peft as ours, transformers
+        >>> import peft
+        >>> config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        >>> model = ours.get_peft_model(transformers.from_pretrained(name), config)
+    """
     _transformers().use_our_experts(model)
     return peft.get_peft_model(model, config, *arguments, **options)
 
 
 def load_peft_model(model: Any, name: Any, *arguments: Any, **options: Any) -> Any:
-    """Likewise PeftModel.from_pretrained, for an adapter on the Hub or in a folder."""
+    """`PeftModel.from_pretrained`, which first puts a transformers model's experts on `moe`.
+
+    Args:
+        model: the adapter's base.
+        name: of an adapter on the Hub, or its folder.
+        *arguments: for peft's function.
+        **options: likewise.
+
+    Returns:
+        peft's model.
+
+    Examples:
+        >>> from grouped_gemm.integrations import peft as ours, transformers
+        >>> import peft
+        >>> config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        >>> model = ours.get_peft_model(transformers.from_pretrained(name), config)
+        >>> model.save_pretrained(folder)
+        >>> model = ours.load_peft_model(transformers.from_pretrained(name), folder)
+    """
     _transformers().use_our_experts(model)
     return peft.PeftModel.from_pretrained(model, name, *arguments, **options)
 

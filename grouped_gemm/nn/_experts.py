@@ -94,11 +94,30 @@ class _Mlps(Quantizable):
 class Experts(_Mlps):
     """The experts' MLPs, with transformers' parameter names and shapes.
 
-    `gate_up_proj` is [E, 2I, H] (`up_proj` [E, I, H] if there is no gate) and `down_proj` is
-    [E, H, I]. With `bias`, each has a twin whose name ends in `_bias`.
+    `gate_up_proj` is [E, 2I, H] (`up_proj` [E, I, H] if there is no gate) and `down_proj` is [E, H,
+    I]. With `bias`, each has a twin whose name ends in `_bias`.
 
     Args:
+        hidden: H, the width of a token.
+        intermediate: I, the width of an expert.
+        num_experts: E.
+        activation: a name such as "swiglu" or "gelu", an `Activation`, or a callable.
         gated: whether a callable activation halves the width. A named one says so itself.
+        bias: gives both of each expert's products a bias.
+        precision: "fp8" multiplies in FP8, on a GPU that can.
+        backend: "hopper", "grouped_mm", "cutlass", "blaslt" or "torch" forces that back end, for
+            the backward pass too. By default the fastest one runs.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Raises:
+        ValueError: if a size or an option is out of range.
+
+    Examples:
+        >>> experts = grouped_gemm.nn.Experts(16, 32, num_experts=4)
+        >>> weights, ids = torch.randn(10, 4).softmax(-1).topk(2)
+        >>> experts(torch.randn(10, 16), ids, weights).shape
+        torch.Size([10, 16])
     """
 
     sharding: Any = None  # which shard_experts sets
@@ -130,7 +149,18 @@ class Experts(_Mlps):
         expert_weights: Tensor,
         adapters: Adapters | None = None,
     ) -> Tensor:
-        """`adapters` is for our peft integration."""
+        """Calls `moe` with these weights.
+
+        Args:
+            x: the tokens, [..., H].
+            expert_ids: [..., top_k], int32 or int64. An id of -1 or E drops that choice, which then
+                adds nothing and gets no gradient. A token may name one expert twice.
+            expert_weights: [..., top_k], in fp32, fp64 or `x`'s type.
+            adapters: LoRA's factors, which our peft integration passes. Leave it out.
+
+        Returns:
+            [..., H].
+        """
         if adapters is None and self.sharding is None:
             return moe(x, expert_ids, expert_weights, **self._arguments())
         names, adapters = self._weight_names(), adapters or {}

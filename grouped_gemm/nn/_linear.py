@@ -14,7 +14,24 @@ from grouped_gemm.nn._parameters import (
 
 
 class GroupedLinear(Quantizable):
-    """One nn.Linear per expert, on sorted rows: `weight` [E, out, in], `bias` [E, out]."""
+    """One `nn.Linear` for each expert, on sorted rows: `weight` [E, N, K] and `bias` [E, N].
+
+    Args:
+        in_features: K.
+        out_features: N.
+        num_experts: E.
+        bias: whether there is one.
+        precision: "fp8" multiplies in FP8, on a GPU that can.
+        backend: "hopper", "grouped_mm", "cutlass", "blaslt" or "torch" forces that back end, for
+            the backward pass too. By default the fastest one runs.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Examples:
+        >>> layer = grouped_gemm.nn.GroupedLinear(16, 32, num_experts=3)
+        >>> layer(torch.randn(10, 16), torch.tensor([7, 0, 3])).shape
+        torch.Size([10, 32])
+    """
 
     def __init__(
         self,
@@ -52,6 +69,18 @@ class GroupedLinear(Quantizable):
         starts: Tensor | None = None,
         zero_unused: bool = True,
     ) -> Tensor:
+        """Calls `gmm` with this weight.
+
+        Args:
+            x: [M, K] sorted by expert, or [E, capacity, K].
+            batch_sizes: [E] rows for each expert.
+            starts: [E] integers on the device of `batch_sizes`: each group's first row. Rows in the
+                gaps are unused, and may hold anything.
+            zero_unused: False leaves the unused rows of the result and of gradients unwritten.
+
+        Returns:
+            A row of N for each of `x`'s.
+        """
         return gmm(
             x,
             self.weight,

@@ -18,13 +18,45 @@ class SharedGate(nn.Linear):
 
 
 class MoE(nn.Module):
-    """A mixture-of-experts layer: `gate`, a Router, and `experts`, whose options it passes on.
+    """A mixture-of-experts layer: `gate`, a `Router`, and `experts`, an `Experts`.
 
-    `gate` may be replaced by any module that returns a Routing.
+    Its names and shapes are those of transformers 5, so a Qwen3-MoE block's state dict loads into
+    it. `gate` may be replaced by any module that returns a `Routing`.
 
     Args:
+        hidden: H, the width of a token.
+        intermediate: I, the width of an expert.
+        num_experts: E.
+        top_k: how many experts each token chooses.
+        activation: a name such as "swiglu" or "gelu", an `Activation`, or a callable.
+        gated: whether a callable activation halves the width. A named one says so itself.
+        bias: gives both of each expert's products a bias.
+        score: "softmax", "sigmoid" or "sqrt_softplus", of the fp32 logits.
+        renormalize: scales each token's weights to sum to 1. By default it does unless `top_k` is
+            1, where the weight would always be 1, and the router would get no gradient.
+        selection_bias: gives the router an fp32 buffer [E] of that name, which is added to the
+            scores for the choice of experts and not for their weights. It starts at zero.
+        scale: multiplies the weights, after `renormalize`.
+        num_groups: cuts the experts into that many equal runs.
+        top_groups: lets a token choose only from that many of those runs, its best.
+        group_top_k: a run counts as the sum of that many of its best scores.
         shared_intermediate: adds `shared_experts`, an MLP of that width for every token.
         shared_gate: weighs that by the sigmoid of `shared_expert_gate`, a Linear of one output.
+        precision: "fp8" multiplies in FP8, on a GPU that can.
+        backend: "hopper", "grouped_mm", "cutlass", "blaslt" or "torch" forces that back end, for
+            the backward pass too. By default the fastest one runs.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Raises:
+        ValueError: if a size or an option is out of range.
+
+    Examples:
+        >>> layer = grouped_gemm.nn.MoE(16, 32, num_experts=4, top_k=2)
+        >>> y, aux = layer(torch.randn(10, 16), return_aux=True)
+        >>> (y.square().mean() + 0.01 * aux.load_balancing_loss).backward()
+        >>> int(aux.tokens_per_expert.sum())
+        20
     """
 
     def __init__(
@@ -86,12 +118,21 @@ class MoE(nn.Module):
         balance_by_sequence: bool = False,
         balance_group: Any = None,
     ) -> Tensor | tuple[Tensor, Aux]:
-        """x [..., H] -> [..., H], and with return_aux the losses and the load.
+        """Routes the tokens, and runs their experts.
 
         Args:
-            padding_mask, expert_ids: as for Router. A padding token gives zeros.
-            balance_by_sequence: takes the balancing loss of each [tokens, H] of x, and their mean.
+            x: [..., H].
+            return_aux: also returns the balancing losses and the load.
+            padding_mask: [...], true for padding. Such a token gets the id -1, and counts in no
+                loss.
+            expert_ids: [..., top_k], a recorded routing to replay. The weights still come from the
+                scores.
+            balance_by_sequence: takes the balancing loss of each [tokens, H] of `x`, and their
+                mean.
             balance_group: a process group over which that loss sums its counts.
+
+        Returns:
+            [..., H], with zeros for padding; and with `return_aux` an `Aux`.
         """
         given: dict[str, Any] = {"padding_mask": padding_mask, "expert_ids": expert_ids}
         balance = Balance(x, balance_by_sequence, balance_group) if return_aux else None

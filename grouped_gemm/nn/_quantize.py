@@ -19,10 +19,29 @@ M = TypeVar("M", bound=nn.Module)
 def quantize_module(
     module: M, format: str, group_size: int | None = None, *, symmetric: bool = True
 ) -> M:
-    """Replaces by a QuantizedWeight each weight of our layers, and of transformers' experts.
+    """Quantises the weights of our layers and of transformers' experts, in place.
 
-    Biases, routers and other modules stay as they are. A weight that layers share stays shared,
-    and one that has this format already stays as it is.
+    Biases, routers and other modules stay as they are. A weight that layers share stays shared, and
+    one that has this format already stays as it is.
+
+    Args:
+        module: a layer, or any model that holds some.
+        format: "int8", "int4", "mxfp4", "nvfp4" or "fp8".
+        group_size: how many values along K share a scale. For integers it is 32, 64 or 128, and for
+            "fp8" 128, which means blocks of 128 by 128. None gives them one scale for each output
+            channel, and the four-bit floats their own size.
+        symmetric: False gives each group of integers a zero point too.
+
+    Returns:
+        The module.
+
+    Raises:
+        ValueError: if the format or the group size is unknown, or a weight has another format.
+
+    Examples:
+        >>> layer = grouped_gemm.nn.MoE(64, 32, num_experts=4, top_k=2)
+        >>> grouped_gemm.nn.quantize_module(layer, "int4", 32).experts.down_proj.format
+        'int4'
     """
     group_size = check_format(format, group_size, symmetric)[1]
     weights = [

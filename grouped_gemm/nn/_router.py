@@ -14,17 +14,31 @@ from grouped_gemm.steps import SCORES, Rule
 
 
 class Router(nn.Module):
-    """Scores the experts in fp32 with `weight` [E, H], and picks each token's top k.
+    """Scores the experts in fp32 with `weight` [E, H], and picks each token's best.
 
     Args:
-        score: "softmax", "sigmoid" or "sqrt_softplus".
-        renormalize: scales each token's k weights to sum to 1. By default it does unless k is 1,
-            where the weight would always be 1, and the router would get no gradient.
-        scale: multiplies the weights after that.
-        num_groups, top_groups, group_top_k: cuts the experts into that many runs, and lets a token
-            choose only from its best top_groups. A run counts as the sum of its best group_top_k.
-        selection_bias: adds an fp32 buffer [E] of that name, which is added to the scores for the
-            choice of experts and not for their weights. It starts at zero.
+        hidden: H, the width of a token.
+        num_experts: E.
+        top_k: how many experts each token chooses.
+        score: "softmax", "sigmoid" or "sqrt_softplus", of the fp32 logits.
+        renormalize: scales each token's weights to sum to 1. By default it does unless `top_k` is
+            1, where the weight would always be 1, and the router would get no gradient.
+        selection_bias: gives the router an fp32 buffer [E] of that name, which is added to the
+            scores for the choice of experts and not for their weights. It starts at zero.
+        scale: multiplies the weights, after `renormalize`.
+        num_groups: cuts the experts into that many equal runs.
+        top_groups: lets a token choose only from that many of those runs, its best.
+        group_top_k: a run counts as the sum of that many of its best scores.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Raises:
+        ValueError: if a size or an option is out of range.
+
+    Examples:
+        >>> router = grouped_gemm.nn.Router(16, num_experts=4, top_k=2, score="sigmoid")
+        >>> router(torch.randn(10, 16)).expert_ids.shape
+        torch.Size([10, 2])
     """
 
     selection_bias: Tensor | None
@@ -84,7 +98,18 @@ class Router(nn.Module):
         expert_ids: Tensor | None = None,
         _balance: Balance | None = None,
     ) -> Routing:
-        """A token where padding_mask is True gets the id -1. expert_ids replays a routing."""
+        """Chooses each token's experts. Ties go to the lower one.
+
+        Args:
+            x: [..., H].
+            padding_mask: [...], true for padding. Such a token gets the id -1, and counts in no
+                loss.
+            expert_ids: [..., top_k], a recorded routing to replay. The weights still come from the
+                scores.
+
+        Returns:
+            The choices, their weights, and all logits and scores.
+        """
         groups = self.num_groups or 0, self.top_groups or 0, self.group_top_k
         score, renormalize = SCORES.index(self.score), int(bool(self.renormalize))
         tallies = int(_balance is not None)
@@ -100,10 +125,18 @@ class Router(nn.Module):
     def update_selection_bias(
         self, tokens_per_expert: Tensor, rate: float = 1e-3, *, group: Any = None
     ) -> None:
-        """Raises it by `rate` for each expert under the mean load, and lowers it for those over.
+        """Raises the bias of each expert under the mean load, and lowers it for those over.
 
-        Call it once a step, with that step's counts. It sums them over `group`, the process group
-        of the ranks that hold this router. A job of several ranks must give it.
+        Call it once for each optimiser step.
+
+        Args:
+            tokens_per_expert: [E], that step's counts.
+            rate: by how much a bias moves.
+            group: the process group of the ranks that hold this router, over which the counts are
+                summed.
+
+        Raises:
+            ValueError: if a job of several ranks gives no `group`.
         """
         if self.selection_bias is None:
             raise ValueError("the router has no selection_bias; expected selection_bias=True")

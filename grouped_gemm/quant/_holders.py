@@ -18,6 +18,15 @@ def upgrade(module: M) -> M:
     """Makes parameters of the quantised weights of a model that 0.2 or older pickled, in place.
 
     Our own layers need no call of this.
+
+    Args:
+        module: as `torch.load` gave it.
+
+    Returns:
+        The module.
+
+    Examples:
+        >>> model = grouped_gemm.quant.upgrade(torch.load(path, weights_only=False))
     """
     for name, child in list(module._modules.items()):
         if isinstance(child, QuantizedWeight):

@@ -16,13 +16,26 @@ _ENOUGH = 0.98  # of a change
 def quantize(
     weight: Tensor, format: str, group_size: int | None = None, *, symmetric: bool = True
 ) -> QuantizedWeight:
-    """Quantises [..., N, K] a slice at a time, on the weight's device.
+    """Rounds a weight to a format, on its own device and with no calibration data.
 
     Args:
+        weight: [..., N, K], of a float type.
         format: "int8", "int4", "mxfp4", "nvfp4" or "fp8".
-        group_size: for integers, 32, 64 or 128 along K; for fp8, 128 for blocks of 128 by 128; or
-            None for one scale per output channel.
+        group_size: how many values along K share a scale. For integers it is 32, 64 or 128, and for
+            "fp8" 128, which means blocks of 128 by 128. None gives them one scale for each output
+            channel, and the four-bit floats their own size.
         symmetric: False gives each group of integers a zero point too.
+
+    Returns:
+        A frozen weight of that shape, for `linear`, `mlp`, `moe`, or `gmm` with `trans_b`.
+
+    Raises:
+        ValueError: if the format or the group size is unknown, or the weight has NaN or infinity.
+
+    Examples:
+        >>> weight = grouped_gemm.quantize(torch.randn(32, 64), "int4", group_size=32)
+        >>> grouped_gemm.linear(torch.randn(5, 64), weight).shape
+        torch.Size([5, 32])
     """
     kind, group_size = check_format(format, group_size, symmetric)
     check.tensor("weight", weight, check.FLOATS)

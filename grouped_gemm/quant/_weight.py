@@ -23,7 +23,7 @@ class Marks(NamedTuple):
 
 
 class QuantizedWeight(Tensor):
-    """Frozen matrices [..., N, K] that stand for (values - zeros) * scales.
+    """Frozen matrices [..., N, K] that stand for `(values - zeros) * scales`, with no rounding.
 
     It is a parameter of that shape, which never requires grad. Moves, casts, copies, `mT` and cuts
     along the first dimension keep it packed. Any other op reads it dequantised, or raises if it
@@ -38,9 +38,18 @@ class QuantizedWeight(Tensor):
         format: "int8", "int4", "mxfp4", "nvfp4" or "fp8".
         group_size: along K, where the last group may be short: 32, 64 or 128 for integers, and 128
             for fp8; or None for one scale per output channel.
-        global_scale, global_divisor: nvfp4's scales are multiplied by the one and divided by the
-            other. Each is fp32, and broadcasts to [..., N].
         group_index: [..., K], each column's group, if they are not in order (GPTQ's g_idx).
+        global_scale: multiplies nvfp4's scales. It is fp32, and broadcasts to [..., N].
+        global_divisor: likewise, but divides them.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape, a device or a value is wrong. The message names the argument.
+
+    Examples:
+        >>> values, scales = torch.tensor([[1, -2, 3]]), torch.tensor([0.5])
+        >>> grouped_gemm.QuantizedWeight(values, scales, format="int4").dequantize()
+        tensor([[ 0.5000, -1.0000,  1.5000]])
     """
 
     _is_param = is_packed = True
@@ -69,8 +78,20 @@ class QuantizedWeight(Tensor):
             values.marks.on_offload()
         return values.like(values.packed())
 
-    def __init__(self, *arguments: object, **options: object) -> None:
-        pass
+    def __init__(
+        self,
+        values: Tensor,
+        scales: Tensor | None = None,
+        zeros: Tensor | None = None,
+        *,
+        format: str | None = None,
+        group_size: int | None = None,
+        group_index: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        global_divisor: Tensor | None = None,
+        **_: object,
+    ) -> None:
+        pass  # __new__ has made it. This shows its arguments to editors.
 
     def packed(self) -> Packed:
         if self.pending:
@@ -78,7 +99,14 @@ class QuantizedWeight(Tensor):
         return self._data()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """By default in the weight's type."""
+        """Gives the numbers that it stands for.
+
+        Args:
+            dtype: of the result. By default the weight's own.
+
+        Returns:
+            A plain tensor of the weight's shape.
+        """
         data = self.packed()
         plain = data.dequantize(dtype or self.dtype)
         return (plain.mT if self.transposed else plain).reshape(self.shape)
@@ -342,7 +370,23 @@ def _make(
 
 
 def from_state_dict(state: Mapping[str, Tensor], prefix: str = "") -> QuantizedWeight:
-    """The weight whose keys start with `prefix`. It shares their memory."""
+    """Reads one quantised weight from a state dict, and shares its memory.
+
+    Args:
+        state: a module's state dict, or the weight's own.
+        prefix: of the weight's keys, such as "experts.down_proj.".
+
+    Returns:
+        The weight.
+
+    Raises:
+        ValueError: if a part is missing or damaged, or is of a newer version.
+
+    Examples:
+        >>> state = grouped_gemm.quantize(torch.randn(32, 64), "int8").state_dict()
+        >>> grouped_gemm.quant.from_state_dict(state).shape
+        torch.Size([32, 64])
+    """
     return wrap(*_stored.read(state, prefix))
 
 

@@ -23,12 +23,26 @@ _ORDERS = ("gate_first", "up_first", "interleaved")
 class Activation:
     """A named activation with its options. Calling it applies it along the last dimension.
 
-    A gated one halves the width: (clamp(up, -limit, limit) + up_offset) * f(min(gate, limit)).
+    A gated one halves the width: `(clamp(up, -limit, limit) + up_offset) * f(min(gate, limit))`.
 
     Args:
-        name: relu, relu2, gelu, gelu_tanh or silu; or the gated swiglu, geglu or reglu.
-        order: where gate and up lie: "gate_first", "up_first" or "interleaved" (gate even).
-        alpha: for silu and swiglu, f(x) = x * sigmoid(alpha * x).
+        name: "relu", "relu2", "gelu", "gelu_tanh" or "silu"; or the gated "reglu", "geglu" or
+            "swiglu".
+        order: where gate and up lie: "gate_first", "up_first", or "interleaved" with the gate at
+            even positions.
+        alpha: for "silu" and "swiglu", `f(x) = x * sigmoid(alpha * x)`.
+        limit: clamps a gated one's inputs.
+        up_offset: is added to a gated one's up half.
+
+    Raises:
+        ValueError: if the name or the order is unknown, or an option does not suit the name.
+
+    Examples:
+        >>> gpt_oss = grouped_gemm.Activation(
+        ...     "swiglu", order="interleaved", alpha=1.702, limit=7, up_offset=1
+        ... )
+        >>> gpt_oss(torch.randn(5, 8)).shape
+        torch.Size([5, 4])
     """
 
     name: str

@@ -16,13 +16,18 @@ Spec = TypeVar("Spec")
 def use_grouped_gemm(
     spec: Spec, *, precision: str | None = None, portable: bool = True, fsdp: bool | None = None
 ) -> Spec:
-    """Changes each MoE layer of a layer's or a block's spec, in place.
+    """Puts the routed experts of each MoE layer in a Megatron-Core spec on `mlp`, in place.
 
     Args:
+        spec: a layer's or a block's.
+        precision: "fp8" multiplies in FP8, by our recipe.
         portable: refuses the optimiser's checkpoint formats that are right only if the run has had
             these experts all along, and keeps them. Megatron's default is one.
         fsdp: names the weights as Megatron's FSDP needs. By default, if its scripts were given
-            --use-megatron-fsdp.
+            `--use-megatron-fsdp`.
+
+    Returns:
+        The spec.
     """
     check.precision(precision, {})
     found = list(_moe_submodules(spec))

@@ -57,17 +57,30 @@ def from_pretrained(
     auto_class: Any = None,
     **options: Any,
 ) -> Any:
-    """Loads a model with its experts on grouped_gemm.
+    """Loads a transformers model with its experts on `moe`. Quantised weights stay packed.
 
     Args:
         name: on the Hugging Face Hub, or a folder.
-        quantize, group_size, symmetric: as for grouped_gemm.quantize. Each of a plain checkpoint's
-            experts' weights is quantised as it is loaded.
-        precision: of the experts' products, as for grouped_gemm.moe. By default the one that
-            the model was saved with, if any.
-        mesh, max_tokens: as for shard_experts. Each rank then keeps only its own experts.
-        auto_class: AutoModelForCausalLM by default.
-        options: for transformers' own from_pretrained, such as dtype and device_map.
+        quantize: a format, as for `grouped_gemm.quantize`. Each of a plain checkpoint's experts'
+            weights is quantised as it is loaded.
+        group_size: for that format.
+        symmetric: False gives integers zero points.
+        precision: "fp8" runs the experts' products in FP8, and None does not. The default is what
+            the model was saved with.
+        mesh: shards the experts as `shard_experts` does. Each rank then keeps only its own.
+        max_tokens: with `mesh`, the most that a rank gives in a call.
+        auto_class: `AutoModelForCausalLM` by default.
+        **options: for transformers' own `from_pretrained`, such as `dtype` and `device_map`.
+
+    Returns:
+        An ordinary transformers model.
+
+    Raises:
+        ValueError: if a tensor is missing, a file is truncated, or the quantisation is unknown.
+
+    Examples:
+        >>> from grouped_gemm.integrations.transformers import from_pretrained
+        >>> logits = from_pretrained(name, quantize="int8")(tokens).logits
     """
     check.precision(None if precision == "saved" else precision, {})
     if quantize is not None:

@@ -47,16 +47,28 @@ def from_checkpoint(
     interleave: bool = False,
     aliases: Callable[[str], Sequence[str]] = lambda _: (),
 ) -> QuantizedWeight:
-    """Reads one linear layer as [N, K], or a list of experts as [E, N, K].
+    """Reads weights that another package has quantised, and rounds nothing again.
 
     Args:
         tensors: the checkpoint's, by their full names.
         names: a layer's, such as "model.layers.0.mlp.down_proj"; or a list with an entry for each
             expert. An entry may list layers, such as a gate and its up, to be joined along N.
-            A name whose tensors hold a stack of experts gives [E, N, K] too.
         config: config.json's contents, or its "quantization_config".
         interleave: joined layers' rows alternate, as gpt-oss's gate and up do.
         aliases: gives a layer's other names, which the config's rules may use.
+
+    Returns:
+        [N, K] for one layer. [E, N, K] for a list, or for a name whose tensors hold a stack.
+
+    Raises:
+        ValueError: if a tensor is missing, the scheme is unknown, or the config contradicts the
+            tensors.
+
+    Examples:
+        >>> values = torch.ones(32, 64).to(torch.float8_e4m3fn)
+        >>> tensors = {"proj.weight": values, "proj.weight_scale": torch.tensor(0.5)}
+        >>> grouped_gemm.quant.from_checkpoint(tensors, "proj", {"quant_method": "fp8"}).format
+        'fp8'
     """
     config = scheme_of(config)
     read = _READERS[config["quant_method"]]
