@@ -6,7 +6,7 @@
 namespace grouped_gemm::routing {
 namespace {
 
-constexpr int kTeam = 16, kRanksAtOnce = 16;
+constexpr int kTeam = 16, kRanksAtOnce = 16, kSums = 4, kDepthAtOnce = 8;
 
 __device__ int expert_of(const Adapter& on, int slot) {
   return key_of(GroupSizes{on.ids.data, on.ids.dtype == DType::kInt64}[slot], on.a.count);
@@ -14,29 +14,52 @@ __device__ int expert_of(const Adapter& on, int slot) {
 
 __device__ int64_t row_of(const Adapter& on, int slot) { return on.rows ? on.rows[slot] : slot; }
 
-// thin [rank, slots]. A block gives one of its sums.
+// thin [rank, slots]. A block gives kSums of one slot's ranks.
 template <class Element, class Factor>
 __global__ void __launch_bounds__(kThreads) project_down(const Adapter on) {
-  __shared__ float parts[kThreads / kTeam];
-  const int slots = on.ids.rows * on.ids.columns;
+  __shared__ float parts[kSums][kThreads / kTeam];
+  const int slots = on.ids.rows * on.ids.columns, rank = on.a.rows;
+  const int team = threadIdx.x / kTeam, lane = threadIdx.x % kTeam;
   follow_earlier_kernels();
-  for (int64_t i = blockIdx.x; i < slots * on.a.rows; i += gridDim.x) {
-    const int slot = i % slots, expert = expert_of(on, slot);
-    if (expert == on.a.count) continue;
+  for (int i = blockIdx.x; i / slots * kSums < rank; i += gridDim.x) {
+    const int slot = i % slots, first = i / slots * kSums;
     const int64_t line = on.has_tokens ? slot / on.ids.columns : row_of(on, slot);
+    const int expert = expert_of(on, slot);
+    if (expert == on.a.count) continue;
     const Element* x = static_cast<const Element*>(on.x.data) + line * on.x.row_stride;
-    const Factor* a =
-        static_cast<const Factor*>(on.a.data) + expert * on.a.stride + i / slots * on.a.row_stride;
-    float sum = 0;
-#pragma unroll 8
-    for (int k = threadIdx.x; k < on.a.columns; k += kThreads) {
-      sum += static_cast<float>(x[k]) * static_cast<float>(a[k * on.a.column_stride]);
+    const Factor* a = static_cast<const Factor*>(on.a.data) + expert * on.a.stride;
+    float sums[kSums] = {};
+    for (int from = threadIdx.x; from < on.a.columns; from += kDepthAtOnce * kThreads) {
+      Element xs[kDepthAtOnce];
+      Factor as[kDepthAtOnce][kSums];
+#pragma unroll
+      for (int n = 0; n < kDepthAtOnce; ++n) {  // all load at once, so none may be conditional
+        const int64_t k = lesser<int64_t>(from + n * kThreads, on.a.columns - 1);
+        xs[n] = x[k];
+#pragma unroll
+        for (int r = 0; r < kSums; ++r) {
+          as[n][r] = a[lesser(first + r, rank - 1) * on.a.row_stride + k * on.a.column_stride];
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < kDepthAtOnce; ++n) {
+#pragma unroll
+        for (int r = 0; r < kSums; ++r) {
+          const float term = static_cast<float>(xs[n]) * static_cast<float>(as[n][r]);
+          sums[r] += from + n * kThreads < on.a.columns ? term : 0;
+        }
+      }
     }
-    sum = team_sum<kTeam, true>(sum);
-    if (threadIdx.x % kTeam == 0) parts[threadIdx.x / kTeam] = sum;
+#pragma unroll
+    for (int r = 0; r < kSums; ++r) {
+      const float sum = team_sum<kTeam, true>(sums[r]);
+      if (lane == 0) parts[r][team] = sum;
+    }
     __syncthreads();
-    if (threadIdx.x < kTeam) sum = team_sum<kTeam>(parts[threadIdx.x]);
-    if (threadIdx.x == 0) on.thin[i] = on.scale * sum;
+    const float sum = team_sum<kTeam, true>(parts[team % kSums][lane]);
+    if (lane == 0 && team < kSums && first + team < rank) {
+      on.thin[int64_t{first + team} * slots + slot] = on.scale * sum;
+    }
     __syncthreads();
   }
 }
@@ -83,7 +106,7 @@ void adapt(const Queue& queue, const Adapter& on) {
   auto run = [&](auto element, auto factor) {
     using Element = decltype(element);
     using Factor = decltype(factor);
-    launch_early(project_down<Element, Factor>, slots * on.a.rows * kThreads, queue, on);
+    launch_early(project_down<Element, Factor>, slots * divide_up(on.a.rows, kSums) * kThreads, queue, on);
     launch_early(project_up<Element, Factor>, slots * on.b.rows, queue, on);
   };
   auto with_element = [&](auto element) {

@@ -46,7 +46,7 @@ def against_quantized_hopper(request: Request, product: Product) -> str | None:
     experts, columns = product.experts, -(-product.width // TILE_FEATURES)
 
     def fills_it(rows: int) -> bool:
-        return rows > 24 * experts and max(experts, -(-rows // 128)) * columns >= 32
+        return rows > 12 * experts and max(experts, -(-rows // 128)) * columns >= 32
 
     return None if builder.rows_pass(fills_it) else "the warp-level kernel is faster for few rows"
 

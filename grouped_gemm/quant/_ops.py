@@ -240,12 +240,13 @@ def _collective(op: Overload, *arguments: Any, **options: Any) -> object:
     """Part by part. The first argument receives."""
     if not all(is_packed(x) for x in tree_leaves(arguments) if isinstance(x, Tensor)):
         return NotImplemented
+    # The one flag is async_op. Without it, NCCL gives a null Work, which crashes whoever waits.
+    arguments = tuple(True if x is False else x for x in arguments)
     for index, part in enumerate(arguments[0][0].packed()[:4]):
         if part is not None:
             own = tree_map(lambda x, i=index: x.packed()[i] if is_packed(x) else x, arguments)
             work = op(*own, **options)[1]
-            if work is not None:
-                work.wait()
+            work.wait()
     return arguments[0], work
 
 

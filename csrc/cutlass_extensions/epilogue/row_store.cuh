@@ -57,6 +57,7 @@ struct RowStore {
                                                     const Held& held, Staging& staging,
                                                     int consumer) {
     constexpr int kBoxBytes = Staging::kRows * kLineBytes;
+    if constexpr (kExchanges) asm volatile("" : "+r"(consumer));  // as StagedStore's first_box
     char* buffer = staging.buffers[consumer];
     const int line = threadIdx.x % kWarpgroupThreads / kRowLanes;
     const int own = tile.column + kExchanges * consumer * held.width;

@@ -64,8 +64,10 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, top_k = params.ids.columns;
   const int row = blockIdx.x / params.blocks_each, block = blockIdx.x - row * params.blocks_each;
 
-  // The down product follows the up product, which has waited for the ids and the weights.
-  if (kUp) follow_earlier_kernels();
+  // The down product follows the up product, which has waited for the ids and the weights. An
+  // addend comes from the kernel just before, which has waited for all else.
+  const bool waits_late = params.addend.data;
+  if (kUp && !waits_late) follow_earlier_kernels();
   const int first_slot = kUp ? row : row * top_k, slots = kUp ? 1 : top_k;
   const GroupSizes ids{params.ids.data, params.ids.dtype == DType::kInt64};
   const int own_expert =
@@ -91,7 +93,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       chunk.load_weights(params.weights, expert, strip, index * C::kDepth);
   };
   load_weights();
-  if (!kUp) follow_earlier_kernels();
+  if (!kUp && !waits_late) follow_earlier_kernels();
   const int first_line = kUp ? row / top_k : first_slot;
   constexpr bool kMayCast = format != Format::kPlain && format != Format::kInt8;
   __shared__ uint32_t peaks[GG_FEW_SLOTS_TOP_K];
@@ -120,6 +122,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     partial[warp][lane() / 4] = totals[0], partial[warp][lane() / 4 + 8] = totals[1];
   __syncthreads();
   if (warp > 0) return;
+  if (waits_late) follow_earlier_kernels();
 
   const int which = kUp ? lane() / kStrip : 0, feature = strip_of(which) * kStrip + lane() % kStrip;
   const unsigned kept = __ballot_sync(~0u, own_expert < shape.matrices);

@@ -23,8 +23,6 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
                                                   const Turns&) {
     static_assert(Acc::kSlabs == 1);
     constexpr int kParts = Acc::kWidth > Config::kWidestPart ? 2 : 1;
-    // If there are the registers, the next block's operands are found under this one's MMAs.
-    constexpr bool kLooksAhead = !kUnpacks || kParts == 1;
     using Sums = Accumulator<1, Acc::kWidth / kParts>;
     const auto& layout = params.loader.features;
     acc.for_each([](float& value, int, int) { value = 0; });
@@ -35,17 +33,13 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
     const typename Source::Strip strip(layout, Acc::block_slab(0));
     Sums sums;
     sums.for_each([](float& value, int, int) { value = 0; });
-    Block next = block_at(layout, strip, pipeline, 0, tile.depth);
 #pragma unroll 1
-    for (int k = kBlock;; k += kBlock) {  // the next one's depth
-      if constexpr (Config::kSpans) rows.load(layout, tile, k / kBlock - 1);
-      Block block = next;
+    for (int k = 0; k < tile.depth; k += kBlock) {
+      if constexpr (Config::kSpans) rows.load(layout, tile, k / kBlock);
+      Block block = block_at(layout, strip, pipeline, k, tile.depth);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         start_sums(block, part * Sums::kWidth, sums);
-        if (kLooksAhead && part == kParts - 1 && k < tile.depth) {
-          next = block_at(layout, strip, pipeline, k, tile.depth);
-        }
         cute::warpgroup_wait<0>();
         sums.fence();
         if (part == kParts - 1 && block.ends >= 0) pipeline.release(block.ends);
@@ -57,8 +51,6 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
           cute::warpgroup_fence_operand(totals[i]);
         }
       }
-      if (k >= tile.depth) break;
-      if (!kLooksAhead) next = block_at(layout, strip, pipeline, k, tile.depth);
     }
     if constexpr (!Config::kSpans) rows.apply(0, acc);
     if constexpr (kUnpacks) Source::scale_by_heads(layout, tile, acc);
