@@ -106,7 +106,8 @@ void adapt(const Queue& queue, const Adapter& on) {
   auto run = [&](auto element, auto factor) {
     using Element = decltype(element);
     using Factor = decltype(factor);
-    launch_early(project_down<Element, Factor>, slots * divide_up(on.a.rows, kSums) * kThreads, queue, on);
+    launch_early(project_down<Element, Factor>, slots * divide_up(on.a.rows, kSums) * kThreads,
+                 queue, on);
     launch_early(project_up<Element, Factor>, slots * on.b.rows, queue, on);
   };
   auto with_element = [&](auto element) {

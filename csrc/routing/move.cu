@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const On on) {
 // would only cost registers, and so threads. Without a number of blocks to aim for, ptxas saves
 // registers by making one load at a time.
 template <class On, int kSlots, int kVectors>
-__global__ void __launch_bounds__(kThreads, kSlots * kVectors < 4 || kSlots == 4 ? 4 : 3)
+__global__ void __launch_bounds__(kThreads, kSlots* kVectors < 4 || kSlots == 4 ? 4 : 3)
     combine_rows(const On on) {
   // Held as a Vector, each 16-bit value would take a register of its own.
   using Packed = std::conditional_t<sizeof(typename On::Vector) == 16, uint4, typename On::Vector>;

@@ -17,7 +17,8 @@ template <class Lines>                     // which then hold 128 KB, half of an
 inline constexpr int kMostThreads = 4096 / (Lines::kLines * Lines::kRuns);
 
 // Tokens. With `rows`, each one's scale goes to the sorted rows of its slots, and with `gathers` so
-// do its values. Those are contiguous, in whole runs. With KeepsOrder, they are not yet for the MMAs.
+// do its values. Those are contiguous, in whole runs. With KeepsOrder, they are not yet for the
+// MMAs.
 template <bool KeepsOrder>
 struct Rows {
   static constexpr int kAcross = 1, kLines = 1, kRuns = 4;

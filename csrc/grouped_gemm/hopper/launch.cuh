@@ -50,7 +50,8 @@ template <class Config, class F>
 Tiling<Config> tiling_of(const Problem& problem, const Gather& gather, int features, int most_depth,
                          F feature_bytes) {
   Tiling<Config> tiling = tiling_of<Config>(problem, gather, features);
-  const int clusters = divide_up(std::max(problem.sms - problem.reserved_sms, 1), Config::kClusterSize);
+  const int clusters =
+      divide_up(std::max(problem.sms - problem.reserved_sms, 1), Config::kClusterSize);
   int widest = tiling.likely_width();
   if (tiling.groups == 1) widest = lesser(widest, tiling.best_width(clusters));
   tiling.shape.choose(widest, most_depth, feature_bytes);
@@ -82,7 +83,11 @@ void launch_with(const Problem& problem, const Gather& gather, const Tiling<Conf
                                   {store, bias},
                                   {tiling, problem.group_sizes(tiling.rows), claims}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
-                                K::kClusterSize, K::kThreads, sizeof(typename K::Storage), 1, true};
+                                K::kClusterSize,
+                                K::kThreads,
+                                sizeof(typename K::Storage),
+                                1,
+                                true};
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 
@@ -94,7 +99,8 @@ void launch(const Problem& problem, const Gather& gather, const typename Store::
     const auto map = problem.trans_a ? ragged_map : stacked_map;
     b.map = map(Config::kDepthMajorFeatures ? problem.b.transposed() : problem.b, kSlab);
   }
-  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(problem, gather, tiling_of<Config>(problem, gather, features), b, store, slabs);
+  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(
+      problem, gather, tiling_of<Config>(problem, gather, features), b, store, slabs);
 }
 
 template <class Element, class Output, Product product, Operand gathered = Operand::kNone>
