@@ -46,7 +46,8 @@ def build() -> Path:
 
 def _ninja_file(folder: recipes.Folder, recipe: recipes.Recipe, abi: str, module: str) -> str:
     folder.link("python", Path(sys.executable).resolve())
-    python = folder.link("python-include", Path(sysconfig.get_paths()["include"]))
+    # ccache does not look into system headers, so their path must tell the versions apart.
+    python = folder.link(f"include-{abi}", Path(sysconfig.get_paths()["include"]))
     pybind11 = folder.wheel_headers("pybind11", "pybind11/include")
     constants, summary = recipes.shared_constants()
     objects = {f"{name}.o": (name, flags) for name, flags in recipe.sources.items()}

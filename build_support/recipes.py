@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import zlib
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -119,7 +120,11 @@ def rocm(folder: Folder) -> Recipe:
             f"A ROCm build needs the HIP and hipBLASLt headers, and {home or '/opt/rocm'} lacks "
             "them. Install hipblaslt-dev, or set ROCM_PATH."
         )
-    headers = folder.link("rocm", home / "include")
+    # As for a wheel's headers, the link's name changes with them.
+    texts = (home / "include" / x for x in ("hip/hip_runtime_api.h", "hipblaslt/hipblaslt.h"))
+    headers = folder.link(
+        f"rocm-{zlib.crc32(b''.join(map(Path.read_bytes, texts)))}", home / "include"
+    )
     common = f"{' '.join(_HOST_FLAGS)} -D__HIP_PLATFORM_AMD__ -DHIPBLAS_V2 -isystem {headers}"
     compiler, defines, sources = os.environ.get("CXX", "c++"), _built_for(""), _blaslt("")
     # With a HIP compiler the routing kernels are built too. The HIP runtime stays unlinked, so that

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from build_support import architectures, strict_nvcc, toolchain
+from build_support import architectures, extension, recipes, strict_nvcc, toolchain
 from support import ROOT, python
 
 
@@ -23,6 +23,15 @@ from support import ROOT, python
 )
 def test_architecture_lists(text, expected):
     assert architectures.parse(text) == expected
+
+
+def test_ccache_can_tell_one_pythons_bindings_from_anothers(tmp_path, monkeypatch):
+    """It goes by the flags, and ignores both the object's name and what lies in system headers."""
+    folder, recipe = recipes.Folder(tmp_path), recipes.Recipe("c++", "", "", "", {})
+    monkeypatch.setattr(folder, "wheel_headers", lambda *_: "")
+    texts = (extension._ninja_file(folder, recipe, abi, "m") for abi in ("cp311", "cp312"))
+    first, second = (re.findall(r"^  flags = .*", text, re.MULTILINE) for text in texts)
+    assert first != second
 
 
 def test_a_bad_architecture_is_named():
