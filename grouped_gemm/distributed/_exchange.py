@@ -18,8 +18,8 @@ _EXCHANGE_SMS = 16
 class Side:
     """A second stream, from this point of the current one on. Without a GPU all runs in turn."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = _stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self.stream = _stream(device, rank) if device.type == "cuda" else None
         if self.stream is not None:
             self.stream.wait_stream(torch.cuda.current_stream(device))
 
@@ -34,14 +34,18 @@ class Side:
 
 
 @functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
+def _stream(device: torch.device, rank: int) -> torch.cuda.Stream:
+    """Ranks that take turns cannot share one: it would hand one's memory to the next too soon."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 class Late:
     """The layer's `grad_buffers`, which hold up's and down's gradients back."""
 
-    def __init__(self, weights: tuple[Tensor, Tensor], dtype: torch.dtype, ranks: int) -> None:
+    def __init__(
+        self, weights: tuple[Tensor, Tensor], dtype: torch.dtype, ranks: int, rank: int
+    ) -> None:
+        self.rank = rank
         self.products: dict[int, Callable[..., None]] = {}
         self.layouts = [torch.empty_like(x, dtype=dtype, device="meta") for x in weights]
         self.buffers = [functools.partial(self.products.__setitem__, i) for i in range(2)]
@@ -98,7 +102,7 @@ class Came(torch.autograd.Function):
 
         if ctx.late is None:
             return *carry(), *[None] * 8
-        side = Side(device := grads[0].device)
+        side = Side(device := grads[0].device, ctx.late.rank)
         with side.current():
             carried = carry()
         own = ctx.late.gradients(device)

@@ -95,6 +95,8 @@ class InTurn:
         """Each rank's result, on the current stream."""
         stream, trains = torch.cuda.current_stream(), torch.is_grad_enabled()
 
+        errors: list[Exception] = []
+
         def as_rank(rank: int) -> T:
             self._turns.take(rank)
             try:
@@ -104,6 +106,9 @@ class InTurn:
                     torch.autograd.set_multithreading_enabled(False),
                 ):
                     return work(rank)
+            except Exception as error:
+                errors.append(error)
+                raise errors[0] from errors[0].__cause__  # the others only follow from it
             finally:
                 self._turns.pass_on(rank)
 

@@ -121,7 +121,7 @@ class Sharding:
         if any(trains[:2]):
             waiting: list[Any] = [None, None]
             if is_named and all(trains[2:4]) and not torch.compiler.is_compiling():
-                late, waiting = Late((up, down), dtype, self.ranks), stacks[:2]
+                late, waiting = Late((up, down), dtype, self.ranks, self.rank), stacks[:2]
             rest = wire, came.route, 1 / share, late
             x, row_weights = Came.apply(tokens, weights, *waiting, x, row_weights, *rest)
         y = adapted_moe(
@@ -140,7 +140,7 @@ class Sharding:
     def _send(self, wire: Wire, rows: list[Tensor], slots: Slots) -> Arrival:
         if torch.compiler.is_compiling() or not self._meanwhile:
             return wire.send(rows, slots)()
-        side = Side(rows[0].device)
+        side = Side(rows[0].device, self.rank)
         with side.current():
             finish = wire.send(rows, slots)
         self._meanwhile.pop()()

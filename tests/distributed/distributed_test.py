@@ -60,6 +60,9 @@ def test_any_number_of_ranks_in_turn(ranks, hidden, max_tokens, dtype):
         own_ids, own_grad, *own = (x.split(counts)[rank] for x in (ids, grad, *by_token))
 
         def run(x, weights, up, down):
+            # The weights' gradient is cast long after the next rank's has arrived.
+            weights = weights.to(torch.promote_types(dtype, torch.float32)).view_as(weights)
+            weights.register_hook(lambda _: torch.cuda._sleep(10**7))
             layer = Layer(x, up, down, None, None, weights, ids=own_ids)
             return turns.shardings[rank].moe(layer, "swiglu", None)
 
