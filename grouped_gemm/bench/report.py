@@ -134,7 +134,7 @@ def plot(suite: Suite, results: list[Result], title: str, path: Path) -> None:
 
     rows, names = _rows(results), _contenders(results)
     if len(workloads := by_workload(results)) > 1:
-        rows = [*workloads.items(), rows[-1]]
+        rows = rows[len(workloads) :] if suite.charts_cases else [*workloads.items(), rows[-1]]
     figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(names)

@@ -137,7 +137,6 @@ def _flops(workload: Workload, tokens: int) -> int:
 
 
 _NAMES = "mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3-ep8", "gpt-oss-20b"
-SUITE = Suite(
-    "serve", "the roofline", "TFLOP/s", len(TOKENS), _run, tuple(map(WORKLOADS.__getitem__, _NAMES))
-)
+_WORKLOADS = tuple(WORKLOADS[name] for name in _NAMES)
+SUITE = Suite("serve", "the roofline", "TFLOP/s", len(TOKENS), _run, _WORKLOADS, charts_cases=True)
 LORA = Suite("serve-lora", "no adapter", "TFLOP/s", 2, _adapted, (WORKLOADS["qwen3-30b-a3b"],))

@@ -57,6 +57,7 @@ class Suite(NamedTuple):
     run: Callable[[Workload, Settings], Iterator[Result]]
     workloads: tuple[Workload, ...] = tuple(WORKLOADS.values())  # unless others are asked for
     stretch: int = 1  # how many times as long as usual its timing windows are
+    charts_cases: bool = False  # in place of the workloads
 
 
 def admit(peers: Mapping[str, Callable[[], object]]) -> dict[str, str]:
