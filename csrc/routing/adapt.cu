@@ -6,7 +6,7 @@
 namespace grouped_gemm::routing {
 namespace {
 
-constexpr int kTeam = 16, kRanksAtOnce = 16, kSums = 4, kDepthAtOnce = 8;
+constexpr int kTeam = 16, kRanksAtOnce = 16, kSums = 4, kDepthAtOnce = 8, kFeatures = 2;
 
 __device__ int expert_of(const Adapter& on, int slot) {
   return key_of(GroupSizes{on.ids.data, on.ids.dtype == DType::kInt64}[slot], on.a.count);
@@ -64,36 +64,43 @@ __global__ void __launch_bounds__(kThreads) project_down(const Adapter on) {
   }
 }
 
-// A thread gives one feature of one slot. Neighbours have other slots, since peft keeps b with its
+// A thread gives kFeatures of one slot. Neighbours have other slots, since peft keeps b with its
 // experts innermost. The first of b's values load while the kernel above runs.
 template <class Element, class Factor>
 __global__ void __launch_bounds__(kThreads) project_up(const Adapter on) {
-  const int slots = on.ids.rows * on.ids.columns, rank = on.b.columns;
-  for (int64_t i = first_item(); i < slots * on.b.rows; i += item_stride()) {
-    const int feature = i / slots, slot = i - int64_t{feature} * slots;
+  const int slots = on.ids.rows * on.ids.columns, rank = on.b.columns, features = on.b.rows;
+  for (int64_t i = first_item(); i / slots * kFeatures < features; i += item_stride()) {
+    const int feature = i / slots * kFeatures, slot = i % slots;
     const int expert = expert_of(on, slot), used = expert < on.b.count ? rank : 0;
-    const Factor* b =
-        static_cast<const Factor*>(on.b.data) + expert * on.b.stride + feature * on.b.row_stride;
-    Factor held[kRanksAtOnce];
+    const Factor* b = static_cast<const Factor*>(on.b.data) + expert * on.b.stride;
+    Factor held[kRanksAtOnce][kFeatures];
     auto load = [&](int first) {
 #pragma unroll
-      for (int r = 0; r < kRanksAtOnce; ++r) {
-        if (first + r < used) held[r] = b[(first + r) * on.b.column_stride];
+      for (int n = 0; n < kRanksAtOnce * kFeatures; ++n) {
+        const int r = n % kRanksAtOnce, f = n / kRanksAtOnce;
+        if (first + r >= used) continue;
+        held[r][f] = b[lesser(feature + f, features - 1) * on.b.row_stride +
+                       (first + r) * on.b.column_stride];
       }
     };
     load(0);
     follow_earlier_kernels();
-    float sum = 0;
+    float sums[kFeatures] = {};
     for (int first = 0; first < used; load(first += kRanksAtOnce)) {
 #pragma unroll
       for (int r = 0; r < kRanksAtOnce; ++r) {
-        if (first + r < used)
-          sum += static_cast<float>(held[r]) * on.thin[(first + r) * slots + slot];
+        if (first + r >= used) continue;
+        const float projected = on.thin[(first + r) * slots + slot];
+#pragma unroll
+        for (int f = 0; f < kFeatures; ++f) sums[f] += static_cast<float>(held[r][f]) * projected;
       }
     }
     if (used == 0) continue;
-    static_cast<Element*>(on.out.data)[row_of(on, slot) * on.out.columns + feature] =
-        static_cast<Element>(sum);
+    Element* out = static_cast<Element*>(on.out.data) + row_of(on, slot) * on.out.columns;
+#pragma unroll
+    for (int f = 0; f < kFeatures; ++f) {
+      if (feature + f < features) out[feature + f] = static_cast<Element>(sums[f]);
+    }
   }
 }
 
@@ -108,7 +115,7 @@ void adapt(const Queue& queue, const Adapter& on) {
     using Factor = decltype(factor);
     launch_early(project_down<Element, Factor>, slots * divide_up(on.a.rows, kSums) * kThreads,
                  queue, on);
-    launch_early(project_up<Element, Factor>, slots * on.b.rows, queue, on);
+    launch_early(project_up<Element, Factor>, slots * divide_up(on.b.rows, kFeatures), queue, on);
   };
   auto with_element = [&](auto element) {
     on.a.dtype == DType::kFloat32 ? run(element, float{}) : run(element, element);

@@ -14,6 +14,8 @@ def of_product(product: Product) -> dict[str, Any]:
     arguments |= of_weight(product.b) if isinstance(product.b, Quantized) else {"b": product.b}
     if product.gather is not None:
         arguments |= {"slots": product.gather.slots, "top_k": product.gather.rows.shape[1]}
+    if product.adapter is not None:
+        arguments |= dict(zip(("projected", "factor"), product.adapter, strict=True))
     if product.ending is not None:
         arguments |= product.ending._asdict()
     return arguments if product.epilogue is None else arguments | of_epilogue(product.epilogue)

@@ -10,6 +10,7 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import fp8, quantized, rules
 from grouped_gemm.backends._kernel import Kernel, Request
+from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps import (
     Builder,
@@ -23,6 +24,7 @@ from grouped_gemm.steps import (
 )
 
 _GATHERED_BYTES = 2**36  # that a gathering load can address
+MOST_RANK = 64  # of an adapter, which takes one stage
 
 
 def against(request: Request, dtype: torch.dtype) -> str | None:
@@ -39,12 +41,18 @@ def _unavailability(machine: Machine) -> str | None:
 def _limits(request: Request, product: Product) -> str | None:
     step, dtype = product.epilogue, product.a.dtype
     if product.gather is not None:
+        if product.adapter is not None:
+            return "a gathering load takes no adapter"
         if step is None and not product.trans_a:
             return "a plain product has no gathering load"
         if (product.a.padding and not product.fp8) or product.depth == 0:
             return "a gathering load moves whole vectors of 8"
         if product.arrived and product.arrived.scales.shape[1] > 1:
             return "a gathering load takes one scale for each row"
+    if product.adapter is not None and product.adapter[0].shape[1] > MOST_RANK:
+        return f"it takes an adapter of rank {MOST_RANK} at most"
+    if product.adapter and product.fp8 and BY_CODE[product.packed.packing.code].bits == 4:
+        return "four-bit weights in FP8 leave no register for an adapter"
     if isinstance(product.b, Quantized) and (reason := quantized.limits(request, product)):
         return reason
     if step is None and product.ending is None:
@@ -79,8 +87,21 @@ def _lower(builder: Builder, product: Product) -> None:
     else:
         name, usable = _kernel(product), True
         product = alignment.with_inputs(builder, product)
-    with alignment.with_output(builder, product, usable) as ready:
+    with alignment.with_output(builder, _with_adapter(builder, product), usable) as ready:
         builder.launch(f"hopper.{name}", **arguments.of_product(ready), **more)
+
+
+def _with_adapter(builder: Builder, product: Product) -> Product:
+    """Aligned, and with its factor laid out as the weight is."""
+    if product.adapter is None:
+        return product
+    projected, factor = product.adapter
+    assert factor is not None
+    if isinstance(product.b, Quantized) or product.b.strides[-1] != 1:
+        factor = alignment.aligned(builder, factor.mT).mT
+    else:
+        factor = alignment.aligned(builder, factor)
+    return product._replace(adapter=(alignment.aligned(builder, projected), factor))
 
 
 def _lower_in_splits(builder: Builder, product: Product) -> None:
@@ -128,7 +149,7 @@ PLAIN = Kernel(
     dtypes={torch.bfloat16: 90, torch.float16: 90},
     lower=_lower,
     rows=Rows.PACKED | Rows.STARTS,
-    fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.DIFFERENTIATE,
+    fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.DIFFERENTIATE | Fusion.ADAPTER,
     limits=_limits,
     against_gathering=_against_gathering,
 )
@@ -145,7 +166,7 @@ KERNELS = (
     ),
     replace(
         _QUANTIZED,
-        fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.ENDING,
+        fusions=Fusion.GATHER | Fusion.ACTIVATE | Fusion.ADAPTER | Fusion.ENDING,
         against_product=rules.against_quantized_hopper,
     ),
     replace(_QUANTIZED, weights=Weights.FP8, gather_in_pass=partial(fp8.cast_rows, gathers=True)),

@@ -1,15 +1,16 @@
 """When each kernel is worth it: thresholds, from measurements on an H100."""
 
+import math
 import operator
 from functools import partial
 
 import torch
 
 from grouped_gemm.backends._kernel import Request
-from grouped_gemm.quant.formats import DEPTH_UNIT
+from grouped_gemm.quant.formats import BY_CODE, DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
-from grouped_gemm.steps import Builder, Differentiate, Product, Quantized, Value
+from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quantized, Value
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
 TILE_FEATURES = 256  # of a cluster of the Hopper kernel
@@ -33,7 +34,10 @@ def against_gathering(builder: Builder, product: Product) -> str | None:
     On hopper that is about a twentieth for a weight's gradient, and up to a tenth for the others.
     It is nothing while the weights' bytes set the pace.
     """
-    widest = 1024 if not product.trans_a else 3072 if product.out.is_transposed else 1536
+    if product.trans_a:
+        widest = 3072 if product.out.is_transposed else 1536
+    else:  # in FP8 the pass moves half the bytes, and in the backward pass two products share it
+        widest = 2048 if isinstance(product.epilogue, Activate) and not product.fp8 else 1024
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
         return None
     return f"a pass is faster for a product over {widest} wide, with over 128 rows for each expert"
@@ -78,10 +82,15 @@ def against_vendor_training(builder: Builder, product: Product) -> str | None:
 
 
 def against_few_slots(builder: Builder, up: Quantized | Value, top_k: int) -> str | None:
-    """They save the sort and the combine, but read an expert once for each of its slots."""
+    """They save the sort and the combine, but read an expert once for each of its slots.
+
+    Of S slots over E experts, about S^2 / 2E repeat one. Those may read 32 MiB of `up`.
+    """
     if builder.deterministic:
         return "deterministic algorithms are on, and they sum in another order"
-    most = max(top_k, up.shape[0] // (3 if isinstance(up, Quantized) else 8))
+    experts, n, k = up.shape
+    bits, share = (BY_CODE[up.packing.code].bits, 2) if isinstance(up, Quantized) else (16, 8)
+    most = max(top_k, min(experts // share, math.isqrt(2 * experts * 2**28 // (n * k * bits))))
     return None if builder.rows_pass(lambda rows: rows <= most) else "slots would share experts"
 
 

@@ -43,8 +43,8 @@ class Chooser:
     def _lower_or_rewrite(self, product: Product) -> Iterable[Product]:
         product.check()
         shared, builder = self.shared, self.builder
-        if product.adapter is not None:
-            return rewrites.adapter_apart(shared, product)
+        if product.adapter is not None and product.adapter[1] is None:
+            return rewrites.adapter_as_ending(product)
         product = rewrites.in_fp8(shared, product)
         kernel = self._choose(product)
         if product.groups.layout is Rows.STARTS and not kernel.takes_starts(product):
@@ -61,6 +61,10 @@ class Chooser:
 
         ready = shared.with_sizes_for(kernel, product)
         label = f"in {kernel.name}'s epilogue"
+        if product.adapter is not None:
+            reason = self._against(kernel, ready.bare._replace(adapter=product.adapter))
+            if builder.refused(f"the adapter in {kernel.name}'s product", reason):
+                return rewrites.adapter_apart(shared, product)
         if product.ending and builder.refused(f"the ending {label}", self._against(kernel, ready)):
             return rewrites.ending_apart(shared, product)
         if product.epilogue is not None:

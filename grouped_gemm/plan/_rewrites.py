@@ -22,17 +22,22 @@ from grouped_gemm.steps import (
 )
 
 
-def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
+def adapter_as_ending(product: Product) -> Iterator[Product]:
+    """For one that is multiplied already."""
     assert product.adapter is not None
-    rows, factor = product.adapter
-    if factor is None:
-        yield product._replace(adapter=None, ending=Ending(rows, None, False, False))
-    elif product.epilogue is not None:
+    yield product._replace(adapter=None, ending=Ending(product.adapter[0], None, False, False))
+
+
+def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
+    assert product.adapter is not None and product.adapter[1] is not None
+    if product.epilogue is not None:
         shared.builder.refused(f"{product.step_name} in an epilogue", "an adapter comes first")
         yield from epilogue_apart(shared, product)
-    else:
-        yield product._replace(adapter=None)
-        yield Product(rows, factor, product.groups, product.out, accumulate=True)
+        return
+    yield product._replace(adapter=None)
+    yield Product(
+        product.adapter[0], product.adapter[1], product.groups, product.out, accumulate=True
+    )
 
 
 def in_fp8(shared: Shared, product: Product) -> Product:
@@ -72,8 +77,8 @@ def packed(shared: Shared, product: Product) -> Iterator[Product]:
         yield tight
         return
     shared.builder.refused("rows as they lie", "the kernel takes them packed")
-    if product.epilogue is not None:
-        yield from epilogue_apart(shared, product)
+    if product.adapter or product.epilogue:
+        yield from (adapter_apart if product.adapter else epilogue_apart)(shared, product)
         return
     places = shared.places(groups)
     tight = tight._replace(a=_moved(shared, product, lambda x: passes.gather(x, places)))
@@ -101,16 +106,21 @@ def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
     if order is None and width <= step:
         yield product._replace(b=quantized.dequantize(builder, weight, 0, width, dtype))
         return
+    if product.adapter is not None and order is not None:
+        yield from adapter_apart(shared, product)
+        return
     if product.epilogue is not None:
         builder.refused(f"{product.step_name} in an epilogue", "the weight comes in slices")
         yield from epilogue_apart(shared, product)
         return
     product = product._replace(a=shared.gather(product.a, product.gather), gather=None)
     sums = out if order is None else builder.empty(out.shape, out.dtype)
+    projected, factor = product.adapter or (None, None)
     for start in range(0, width, step):
         part = sums.narrow(1, start, step)
         plain = quantized.dequantize(builder, weight, start, part.shape[1], dtype)
-        yield product._replace(b=plain, out=part)
+        adapter = factor and (projected, factor.narrow(2, start, step))
+        yield product._replace(b=plain, out=part, adapter=adapter)
     if order is not None:
         sizes = product.groups.sizes and shared.sizes(product.groups.sizes)
         builder.run(quantized.restore_order, sums, order, sizes, out)

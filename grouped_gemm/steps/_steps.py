@@ -24,6 +24,7 @@ class Fusion(enum.Flag):
     GATHER = enum.auto()
     ACTIVATE = enum.auto()
     DIFFERENTIATE = enum.auto()
+    ADAPTER = enum.auto()
     ENDING = enum.auto()
     COLUMN_SUMS = enum.auto()
 
@@ -140,7 +141,10 @@ class Product(NamedTuple):
         fits &= not (sizes := self.groups.sizes) or sizes.shape[0] == self.experts
         if isinstance(step, Differentiate):
             fits &= step.pre.shape[1] == self.width * (1 + step.activation.gated)
-        for x in (b, self.bias):
+        projected, factor = self.adapter or (None, None)
+        if projected and factor:
+            fits &= factor.shape == (self.experts, projected.shape[1], self.width)
+        for x in (b, self.bias, factor):
             if isinstance(x, Value) and (x.dtype != a.dtype or x.on_host or not fits):
                 raise RuntimeError(
                     f"an operand is now {x}{', on another device' * x.on_host}, beside rows of "
@@ -174,6 +178,7 @@ class Product(NamedTuple):
             (Fusion.GATHER, self.gather is not None),
             (Fusion.ACTIVATE, isinstance(self.epilogue, Activate)),
             (Fusion.DIFFERENTIATE, isinstance(self.epilogue, Differentiate)),
+            (Fusion.ADAPTER, self.adapter is not None),
             (Fusion.ENDING, self.ending is not None),
             (Fusion.COLUMN_SUMS, self.column_sums is not None),
         ):
@@ -183,7 +188,9 @@ class Product(NamedTuple):
     @property
     def bare(self) -> "Product":
         """With nothing fused."""
-        return self._replace(gather=None, epilogue=None, ending=None, column_sums=None)
+        return self._replace(
+            gather=None, epilogue=None, adapter=None, ending=None, column_sums=None
+        )
 
     @property
     def step_name(self) -> str:

@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 import torch
 
-from grouped_gemm import Activation, autograd, mlp, moe, nn, quant, quantize
+from grouped_gemm import Activation, autograd, mlp, moe, nn, plan, quant, quantize
+from grouped_gemm.backends import hopper
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.steps import Layer, derivative, parts
 from layer_support import ACTIVATIONS, E, keywords, reference_moe, routed, routing, swiglu, weights
@@ -22,8 +23,10 @@ from support import (
     each_backend_and_type,
     gather_everywhere,
     on_hopper,
+    on_hopper_in_both_types,
     opcheck,
     reference_gmm,
+    set_rule,
     targets,
     with_gradients,
 )
@@ -274,8 +277,10 @@ def test_moe_has_a_second_derivative(target, index):
 @each_backend_and_type
 @pytest.mark.parametrize("rank", [8, 3])
 @pytest.mark.parametrize("activation", ["swiglu", swiglu])
-@pytest.mark.parametrize("format", [None, "mxfp4"])
-def test_adapters(target, rank, activation, format, monkeypatch):
+@pytest.mark.parametrize(("format", "slices"), [(None, False), ("mxfp4", False), ("int4", True)])
+def test_adapters(target, rank, activation, format, slices, monkeypatch):
+    if slices:
+        set_rule(monkeypatch, "SLICE_BYTES", 1)
     is_wide = target.backend == "cutlass" and target.dtype == torch.float32
     if format and (is_wide or target.backend in ("grouped_mm", "blaslt")):
         pytest.skip(f"{target.backend} takes no QuantizedWeight in {target.dtype}")
@@ -305,6 +310,40 @@ def test_adapters(target, rank, activation, format, monkeypatch):
         leaves = [x.detach().requires_grad_(i == index) for i, x in enumerate(inputs)]
         ours(*leaves).backward(grad)
         assert (leaves[index].grad - expected[index]).norm() <= 0.01 * expected[index].norm()
+
+
+@on_hopper_in_both_types
+@pytest.mark.parametrize(
+    ("format", "precision"),
+    [(None, None), ("int4", None), ("nvfp4", None), (None, "fp8")],
+)
+@pytest.mark.parametrize(("rank", "tokens"), [(1, 200), (4, 700), (24, 90), (64, 333)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_an_adapter_as_a_stage_of_the_product(
+    target, format, precision, rank, tokens, turned, monkeypatch, steps
+):
+    (ids, w), (up, down, *biases) = (
+        routing(target, tokens, 3),
+        weights(target, hidden=328, intermediate=176),
+    )
+    up, down = (transposed(x) if turned else x for x in (up, down))
+    up, down = (quantize(x, format) if format else x for x in (up, down))
+    shapes = [(rank, 328), (352, rank), (rank, 176), (328, rank)]
+    factors = [target.randn(E, *shape, scale=shape[1] ** -0.5) for shape in shapes]
+    inputs = [target.randn(tokens, 328), w, *factors, *biases[: 2 * turned]]
+
+    def layer(x, w, *rest):
+        own = Layer(x, up, down, *(rest[4:] or [None] * 2), w, *rest[:4], ids)
+        return adapted_moe(own, "swiglu", precision, "hopper")
+
+    results, grad = with_gradients(layer, inputs)
+    assert not {"activate", "differentiate"} & {*steps}
+    monkeypatch.setattr(hopper, "MOST_RANK", 0)
+    plan.clear()
+    for result, expected in zip(results, with_gradients(layer, inputs, grad)[0], strict=True):
+        errors = (result - expected).float().norm(dim=-1)
+        assert errors.max() < (0.1 if precision else 0.02) * expected.float().norm(dim=-1).max()
+    assert {"activate", "differentiate"} <= {*steps}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -142,6 +142,22 @@ def test_wide_experts_gather_by_a_pass_unless_the_rows_are_few():
     assert "gather" not in forward + backward
 
 
+@pytest.mark.parametrize(("precision", "in_load"), [(None, True), ("fp8", False)])
+def test_a_forward_pass_of_middling_width_gathers_in_its_load(precision, in_load):
+    (forward,) = layer_plans(gpu(90), inner=1024, trains=False, precision=precision)
+    assert any(name.endswith("+gather") for name in names(forward)) == in_load
+
+
+@pytest.mark.parametrize(("inner", "most_tokens"), [(768, 8), (12288, 2)])
+def test_the_larger_the_experts_the_fewer_slots_may_repeat_one(inner, most_tokens):
+    torch.use_deterministic_algorithms(False)
+    stacks = [quantize(meta(128, *shape), "int4") for shape in [(2 * inner, 2048), (2048, inner)]]
+    for tokens in (most_tokens, most_tokens + 1):
+        routing = meta(tokens, 8, dtype=torch.int64), meta(tokens, 8)
+        (forward,) = plans(gpu(90), partial(moe, meta(tokens, 2048), *routing, *stacks))
+        assert ("few_slots.up" in names(forward)) == (tokens == most_tokens)
+
+
 def test_tokens_that_span_64_gib_gather_by_a_pass():
     def gathers_by_a_pass(stride):
         x, ids = meta(1024, stride)[:, :256], meta(1024, 1, dtype=torch.int64)

@@ -94,6 +94,7 @@ def random_call(seed):
             torch.no_grad()(
                 partial(adapted_moe, adapted, activation, **fp8, adapter_scales=(1.0, 2.0))
             ),
+            partial(adapted_moe, adapted, activation, **fp8, adapter_scales=(1.0, 2.0)),
             lambda: router(x, return_aux=True)[1].z_loss,
         ]
     )

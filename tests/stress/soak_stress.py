@@ -284,7 +284,8 @@ def draw_layer(draw):
         owners.shape,
         draw.random() < 0.6,
     )
-    rows = min(rows, 300) if routed else rows
+    sharded = routed and DEVICE == "cuda" and draw.random() < 0.3
+    rows = min(rows, 100 if sharded else 300) if routed else rows
     ids = draw.place(torch.randint(-1, e + 1, (rows, draw.randint(1, 4)), device=DEVICE))
 
     def ours(x, w, up, down, up_bias, down_bias, **rows):
@@ -315,7 +316,7 @@ def draw_layer(draw):
         draw.bias(e, ratio * i),
         draw.bias(e, h),
     ]
-    if routed and DEVICE == "cuda" and draw.random() < 0.3:
+    if sharded:
         ours = partial(Sharded.apply, draw, ids, name)
     return ours if routed else draw.as_they_lie(ours, sizes, by_row=2), reference, inputs
 
@@ -359,7 +360,7 @@ def draw_adapted(draw):
         draw.randint(1, 5),
         draw.length(),
         draw.length(),
-        draw.choice([3, 8]),
+        draw.choice([3, 4, 8, 40]),
     )
     name, meaning, ratio = draw.choice(SMOOTH)
     ids = draw.place(torch.randint(-1, e + 1, (rows, 2), device=DEVICE))
@@ -370,7 +371,7 @@ def draw_adapted(draw):
             factors = [t.float() / 2 if i % 2 else t.float() for i, t in enumerate(factors)]
         layer = Layer(x, up, down, None, None, w, *factors, ids)
         with torch.set_grad_enabled(bool(draw.trains)):
-            return adapted_moe(layer, name, draw.precision, adapter_scales=scales)
+            return adapted_moe(layer, name, draw.precision, draw.backend, adapter_scales=scales)
 
     def reference(x, w, up, down, up_a, up_b, down_a, down_b):
         shares = ((ids.unsqueeze(-1) == torch.arange(e, device=DEVICE)) * w.unsqueeze(-1)).sum(1)

@@ -19,7 +19,7 @@ struct ScalingMainloop : Mainloop<Config, Loader, Gatherer> {
 
   template <class Acc, class Turns>
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
-                                                  Pipe pipeline, const Tile& tile, Acc& acc,
+                                                  Pipe& pipeline, const Tile& tile, Acc& acc,
                                                   const Turns&) {
     static_assert(Acc::kSlabs == 1);
     constexpr int kParts = Acc::kWidth > Config::kWidestPart ? 2 : 1;

@@ -51,6 +51,9 @@ struct KernelConfig {
   static constexpr int kBlockFeatures = kSlabs * kSlab;
   static constexpr Format kFormat = format;
   static constexpr int kWeightBits = layout_of(format).bits;
+  // See AdapterLoader. Four bits in FP8 leave no register for it.
+  static constexpr bool kAdapts =
+      kRagged == Ragged::kRows && !kGatherWarps && !(kWeightBits == 4 && sizeof(Factor) == 1);
   static constexpr bool kSymmetric = Symmetric;  // the weights are known to have no zero points
   // See PackedFeatures::split.
   static constexpr bool kSplits = kWeightBits < 16 && sizeof(Output) == 4 && sizeof(Factor) == 2;

@@ -75,7 +75,8 @@ struct Kernel {
 
   __device__ __forceinline__ static void produce(const Params& params, Storage& storage) {
     for (unsigned serial = 0;; ++serial) {
-      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
+      const Part tile =
+          Scheduler::part(params.scheduler, Scheduler::take(storage.scheduler, serial));
       if (tile.width == 0) return;
       if (cute::elect_one_sync()) {
         Mainloop::load(params.mainloop, pipe(params, storage, tile), tile, Scheduler::kLead,
@@ -87,9 +88,23 @@ struct Kernel {
 
   __device__ __forceinline__ static void gather(const Params& params, Storage& storage) {
     for (unsigned serial = 0;; ++serial) {
-      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
+      const Part tile =
+          Scheduler::part(params.scheduler, Scheduler::take(storage.scheduler, serial));
       if (tile.width == 0) return;
       Mainloop::gather(params.mainloop, pipe(params, storage, tile), tile);
+    }
+  }
+
+  template <class Acc, class Turns>
+  __device__ __forceinline__ static void multiply(const Params& params, Storage& storage, Part tile,
+                                                  Acc& acc, const Turns& turns, int consumer) {
+    constexpr bool kAdaptsApart = Config::kAdapts && Config::kCooperates;
+    const int after = params.mainloop.adapter.after;
+    Pipe pipeline = pipe(params, storage, tile);
+    if (kAdaptsApart) tile.depth = lesser(tile.depth, after);
+    Mainloop::multiply(params.mainloop, pipeline, tile, acc, turns);
+    if constexpr (kAdaptsApart) {
+      if (tile.depth == after) Mainloop::adapt(pipeline, consumer, acc);
     }
   }
 
@@ -99,13 +114,16 @@ struct Kernel {
     const Turns<kMmaTurn, Mainloop::kTakesTurns> turns(consumer);
 
     for (unsigned serial = consumer % Config::kTeams;; serial += Config::kTeams) {
-      const Part tile = Scheduler::take(params.scheduler, storage.scheduler, serial);
+      const int word = Scheduler::take(storage.scheduler, serial);
+      Part tile = Scheduler::template part<true>(params.scheduler, word);
       if (tile.width == 0) return epilogue.drain();
       typename Epilogue::Held held;
       with_width<Config>(tile.width, [&](auto width) {
         // Each width has an accumulator of its own: a shared one spills or serialises the MMAs.
         Accumulator<Config::kSlabs / Config::kTileConsumers, decltype(width)::value> acc;
-        Mainloop::multiply(params.mainloop, pipe(params, storage, tile), tile, acc, turns);
+        multiply(params, storage, tile, acc, turns, consumer);
+        // Beside the unpacking there is a register for the word, but not one for each field.
+        if (Config::kCooperates) tile = Scheduler::template part<true>(params.scheduler, word);
         epilogue.begin(params.epilogue, tile, acc, held);
       });
       epilogue.finish(params.epilogue, tile, held);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cutlass_extensions/mainloop/accumulator.cuh"
+#include "cutlass_extensions/mainloop/adapter_loader.cuh"
 #include "cutlass_extensions/mainloop/pipeline.cuh"
 
 namespace grouped_gemm {
@@ -19,6 +20,7 @@ struct Mainloop {
   struct Params {
     typename Loader::Params loader;
     typename Gatherer::Params gatherer;
+    typename AdapterLoader<Config>::Params adapter;
   };
 
   __device__ static void gather(const Params& params, const Pipe& pipeline, const Tile& tile) {
@@ -34,7 +36,11 @@ struct Mainloop {
     if (call_at < 0) nearly_done();
 #pragma unroll 1
     for (int k = 0; k < tile.depth; k += step) {
-      Loader::load(params.loader, pipeline, tile, k);
+      if (Config::kAdapts && k >= params.adapter.after) {
+        AdapterLoader<Config>::load(params.adapter, pipeline, tile);
+      } else {
+        Loader::load(params.loader, pipeline, tile, k);
+      }
       pipeline.advance();
       if (k == call_at) nearly_done();
     }
@@ -77,7 +83,7 @@ struct Mainloop {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          mmas<decltype(slabs)::value>(pipeline.stage(), slice, acc);
+          mmas<decltype(slabs)::value>(pipeline.stage(), tile.skipped, slice, acc);
         }
         commit();
         pipeline.advance();
@@ -89,13 +95,31 @@ struct Mainloop {
     for (int slice = 0; slice < short_end; ++slice) {
       if (slice == 0) begin(true);
       cute::warpgroup_arrive();
-      mmas<Acc::kSlabs>(pipeline.stage(), slice, acc);  // a slab too many is never stored
+      mmas<Acc::kSlabs>(pipeline.stage(), 0, slice, acc);  // a slab too many is never stored
       commit();
     }
     if (steps == 0) turns.pass();
     cute::warpgroup_wait<0>();
     acc.fence();
     if (held >= 0) pipeline.release(held);
+  }
+
+  // Adds the adapter's stage, which a mainloop over packed weights cannot take as one of its own.
+  template <class Acc>
+  __device__ __forceinline__ static void adapt(const Pipe& pipeline, int slab, Acc& acc) {
+    const auto stage = pipeline.stage();
+    pipeline.wait();
+    acc.fence();
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      mma<typename Config::Element>(describe<Major::K>(stage.features, slab * kSlabBytes, slice),
+                                    describe_columns(stage.columns, slice), acc.values[0]);
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    acc.fence();
+    pipeline.release(pipeline.index());
   }
 
  protected:
@@ -106,12 +130,13 @@ struct Mainloop {
   }
 
   // Starts the MMA of one slab and one slice of the depth.
-  template <int Values>
+  template <class Type = Factor, int Values>
   __device__ __forceinline__ static void mma(uint64_t features, uint64_t columns,
                                              float (&values)[Values], bool adds = true) {
-    using Shape = cute::Shape<cute::Int<kSlab>, cute::Int<2 * Values>, cute::Int<kMmaDepth>>;
-    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Factor, Factor, float, Shape,
-                                                         kFeatureMajor, kColumnMajor>());
+    using Shape =
+        cute::Shape<cute::Int<kSlab>, cute::Int<2 * Values>, cute::Int<kSliceBytes / sizeof(Type)>>;
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Type, Type, float, Shape, kFeatureMajor,
+                                                         kColumnMajor>());
     static_assert(sizeof(typename Op::CRegisters) == sizeof(values));
     fma<Op>(values, adds, std::make_index_sequence<Values>{}, features, columns);
   }
@@ -149,12 +174,12 @@ struct Mainloop {
   }
 
   template <int Slabs, class Acc>
-  __device__ __forceinline__ static void mmas(const typename Pipe::Stage& stage, int slice,
-                                              Acc& acc) {
+  __device__ __forceinline__ static void mmas(const typename Pipe::Stage& stage, int first,
+                                              int slice, Acc& acc) {
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
       mma(describe<kFeatureMajor>(stage.features, slab * kSlabBytes, slice),
-          describe_columns(stage.columns, slice), acc.values[slab]);
+          describe_columns(stage.columns, slice, first), acc.values[slab]);
     }
   }
 

@@ -16,7 +16,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
 
   template <class Acc, class Turns>
   __device__ __forceinline__ static void multiply(const typename Base::Params& params,
-                                                  typename Base::Pipe pipeline, const Tile& tile,
+                                                  typename Base::Pipe& pipeline, const Tile& tile,
                                                   Acc& acc, const Turns&) {
     static_assert(Acc::kSlabs == 1);
     const auto& layout = params.loader.features;
@@ -48,7 +48,7 @@ struct UnpackingMainloop : Mainloop<Config, Loader, Gatherer> {
   // in each GroupDepth.
   template <int kDepth, int GroupDepth, class Acc>
   __device__ __forceinline__ static void run(const typename Features::Params& layout,
-                                             typename Base::Pipe pipeline, int depth, Acc& acc) {
+                                             typename Base::Pipe& pipeline, int depth, Acc& acc) {
     constexpr int kBatch = kDepth / Config::kLineDepth;
     const typename Features::Strip strip(layout, Acc::block_slab(0));
     const int stage_depth = pipeline.shape.stage_depth();

@@ -12,8 +12,7 @@
 
 namespace grouped_gemm {
 
-// With Halves, a last tile that one block's slabs would cover gives each block one slab.
-template <class Config, bool Halves>
+template <class Config, Halves halves>
 struct Scheduler {
   static constexpr int kSlots = 4;
   static constexpr int kWords = sizeof(Tile) / sizeof(int);
@@ -86,21 +85,35 @@ struct Scheduler {
     if (cute::block_rank_in_cluster() == 0) Barrier::arrive(&storage.wanted);
   }
 
-  // The cluster's tile number `serial`, as this block's part of it. Called by whole warps.
-  __device__ static Part take(const Params& params, Storage& storage, unsigned serial) {
+  // The cluster's tile number `serial`, with a field in each lane. Called by whole warps.
+  __device__ static int take(Storage& storage, unsigned serial) {
     const int slot = serial % kSlots;
     Barrier::wait(&storage.full[slot], serial / kSlots % 2);
-    int word = static_cast<volatile int*>(storage.slots[slot])[WarpLanes::index() % kWords];
-    // The shuffles also tell the compiler that the fields are uniform.
-    auto field = [&](int i) { return WarpLanes::broadcast(word, i); };
-    Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+    const int word = static_cast<volatile int*>(storage.slots[slot])[WarpLanes::index() % kWords];
     // The next post writes through the async proxy. Unfenced, it can overtake the load above.
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
     Barrier::arrive(&storage.empty[slot], 0, WarpLanes::index() == 0);
-    const bool half = Halves && params.tiling.features - tile.feature <= Config::kBlockFeatures;
-    const int slabs = half ? 1 : Config::kSlabs;
-    tile.feature += cute::block_rank_in_cluster() * slabs * kSlab;
+    return word;
+  }
+
+  // This block's part of what `take` gave. Warps that load get all of its columns.
+  template <bool Multiplies = false>
+  __device__ static Part part(const Params& params, int word) {
+    // The shuffles also tell the compiler that the fields are uniform.
+    auto field = [&](int i) { return WarpLanes::broadcast(word, i); };
+    Tile tile{field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+    const bool half = params.tiling.features - tile.feature <= Config::kBlockFeatures;
+    const int rank = cute::block_rank_in_cluster();
+    if (halves == Halves::kByColumns && half && tile.width > Config::kWidthStep) {
+      if (!Multiplies) return {tile, Config::kSlabs};
+      const int first = divide_up(tile.width, 2 * Config::kWidthStep) * Config::kWidthStep;
+      tile.column += rank * first;
+      tile.width = rank ? tile.width - first : first;
+      return {tile, Config::kSlabs, rank * first};
+    }
+    const int slabs = halves == Halves::kBySlab && half ? 1 : Config::kSlabs;
+    tile.feature += rank * slabs * kSlab;
     return {tile, slabs};
   }
 

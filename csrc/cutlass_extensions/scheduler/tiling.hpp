@@ -33,7 +33,12 @@ struct Tile {
 // What one block of a cluster computes of a tile: this many slabs from `feature` on.
 struct Part : Tile {
   int slabs;
+  int skipped = 0;  // of a stage's columns, which come before this block's
 };
+
+// How the blocks share a last tile that one of them would cover. An epilogue that works on whole
+// rows needs both slabs.
+enum class Halves { kNone, kBySlab, kByColumns };
 
 struct Extents {
   int groups;

@@ -8,26 +8,23 @@
 
 namespace grouped_gemm::hopper {
 
-template <class Element, class Visitor, bool MayGather = true>
+template <class Element, class Visitor, bool IsDense = false>
 void launch_visitor(const Problem& problem, const Gather& gather,
                     const typename Visitor::Params& params, const SlabMap& slabs, int features) {
   auto run = [&](auto config) {
     using Config = decltype(config);
-    launch<Config, RowStore<Config, Visitor>>(problem, gather, params, slabs, features);
+    // The dense derivative keeps a sum for each whole tile's columns.
+    constexpr Halves kHalves = IsDense ? Halves::kNone : Halves::kByColumns;
+    launch<Config, RowStore<Config, Visitor>, kHalves>(problem, gather, params, slabs, features);
   };
-  auto with_product = [&](auto product) {
+  with_product(problem, [&](auto product) {
     constexpr Product kProduct = decltype(product)::value;
-    if constexpr (MayGather) {
+    if constexpr (!IsDense) {
       if (gather.slots.data)
         return run(KernelConfig<Element, Element, kProduct, Operand::kColumns>{});
     }
     run(KernelConfig<Element, Element, kProduct>{});
-  };
-  if (problem.b.column_stride == 1) {
-    with_product(std::integral_constant<Product, Product::kWeightsKN>{});
-  } else {
-    with_product(std::integral_constant<Product, Product::kWeightsNK>{});
-  }
+  });
 }
 
 inline Rows rows_of(const Stack& matrix, int64_t width) {
@@ -92,7 +89,7 @@ void Products<dtype>::differentiate(const Problem& problem, const Gather& gather
 template <DType dtype>
 void Products<dtype>::differentiate_dense(const Problem& problem, const Activation& activation,
                                           const Stack& pre, const Stack& grad_pre) {
-  launch_visitor<ElementOf<dtype>, DifferentiateDense<ElementOf<dtype>>, false>(
+  launch_visitor<ElementOf<dtype>, DifferentiateDense<ElementOf<dtype>>, true>(
       problem, {},
       {ragged_map(pre, kWidestTile), activation, rows_of(pre, pre.columns),
        rows_of(grad_pre, pre.columns), static_cast<float*>(problem.out.data)},

@@ -54,18 +54,37 @@ Tiling<Config> tiling_of(const Problem& problem, const Gather& gather, int featu
       divide_up(std::max(problem.sms - problem.reserved_sms, 1), Config::kClusterSize);
   int widest = tiling.likely_width();
   if (tiling.groups == 1) widest = lesser(widest, tiling.best_width(clusters));
-  tiling.shape.choose(widest, most_depth, feature_bytes);
+  tiling.shape.choose(widest, most_depth, [&](int depth) {
+    return std::max<int>(feature_bytes(depth),
+                         problem.factor.data ? Config::kSlabs * kSlabBytes : 0);
+  });
   return tiling;
 }
 
-template <class Config, class Features, template <class...> class Loop, class Store>
-void launch_with(const Problem& problem, const Gather& gather, const Tiling<Config>& tiling,
+// Gives the tiles one more stage, if the problem has an adapter.
+template <class Config>
+typename AdapterLoader<Config>::Params add_adapter(const Problem& problem, const SlabMap& slabs,
+                                                   Tiling<Config>& tiling) {
+  if (!problem.factor.data) return {};
+  const Stack factor = Config::kDepthMajorFeatures ? problem.factor.transposed() : problem.factor;
+  if (!Config::kAdapts || problem.factor.rows > kSlab ||
+      (factor.columns > 1 && factor.column_stride != 1)) {
+    throw std::logic_error("the plan gave the kernel an adapter that it cannot take");
+  }
+  const int depth = tiling.shared;
+  tiling.shared = tiling.shape.steps(depth) * tiling.shape.stage_depth() + 1;
+  return {{stacked_map(factor, kSlab), slabs},
+          ragged_map(problem.projected, AdapterLoader<Config>::kBoxRows),
+          depth};
+}
+
+template <class Config, class Features, template <class...> class Loop, class Store,
+          Halves halves = Halves::kNone>
+void launch_with(const Problem& problem, const Gather& gather, Tiling<Config> tiling,
                  const typename Features::Params& weights, const typename Store::Params& store,
                  const SlabMap& slabs) {
   using Loader = TmaLoader<Config, Features>;
-  constexpr bool kHalves = std::is_same_v<Features, PlainFeatures<Config>> &&
-                           std::is_same_v<Store, StagedStore<Config>> && Config::kGatherWarps == 0;
-  using K = Kernel<Config, Scheduler<Config, kHalves>, Loop<Config, Loader, GatherLoader<Config>>,
+  using K = Kernel<Config, Scheduler<Config, halves>, Loop<Config, Loader, GatherLoader<Config>>,
                    Epilogue<Config, Store>>;
   const Bias bias{problem.bias.data,
                   problem.bias.row_stride,
@@ -73,13 +92,14 @@ void launch_with(const Problem& problem, const Gather& gather, const Tiling<Conf
                   tiling.groups,
                   static_cast<int>(problem.bias.columns),
                   slabs};
+  const auto adapter = add_adapter(problem, slabs, tiling);
   Claims* claims = tiling.has_few_tiles(problem.sms) ? nullptr : zeroed_claims(problem);
   typename Loader::Params loader{weights};
   for (int i = 0; Loader::kLoadsColumns && i < Loader::kColumnMaps; ++i) {
-    if (i * Config::kWidthStep >= tiling.shape.max_width()) break;
+    if (i > 0 && i * Config::kWidthStep >= lesser(tiling.shape.max_width(), tiling.rows)) break;
     loader.columns[i] = ragged_map(problem.a, Loader::column_box(tiling.shape, i));
   }
-  const typename K::Params params{{loader, gather_params<Config>(problem, gather)},
+  const typename K::Params params{{loader, gather_params<Config>(problem, gather), adapter},
                                   {store, bias},
                                   {tiling, problem.group_sizes(tiling.rows), claims}};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
@@ -91,7 +111,7 @@ void launch_with(const Problem& problem, const Gather& gather, const Tiling<Conf
   launch_persistent(kernel, &params, tiling.most_tiles(), problem);
 }
 
-template <class Config, class Store>
+template <class Config, class Store, Halves halves>
 void launch(const Problem& problem, const Gather& gather, const typename Store::Params& store,
             const SlabMap& slabs, int features) {
   typename PlainFeatures<Config>::Params b{{}, slabs};
@@ -99,31 +119,40 @@ void launch(const Problem& problem, const Gather& gather, const typename Store::
     const auto map = problem.trans_a ? ragged_map : stacked_map;
     b.map = map(Config::kDepthMajorFeatures ? problem.b.transposed() : problem.b, kSlab);
   }
-  launch_with<Config, PlainFeatures<Config>, Mainloop, Store>(
+  launch_with<Config, PlainFeatures<Config>, Mainloop, Store, halves>(
       problem, gather, tiling_of<Config>(problem, gather, features), b, store, slabs);
 }
 
-template <class Element, class Output, Product product, Operand gathered = Operand::kNone>
+template <class Config>
 void launch_plain(const Problem& problem, const Gather& gather) {
-  using Config = KernelConfig<Element, Output, product, gathered>;
   using Store = StagedStore<Config>;
   const auto map = problem.trans_a ? stacked_map : ragged_map;
-  launch<Config, Store>(problem, gather, {map(problem.out, Store::kBoxRows), problem.accumulate},
-                        SlabMap::plain(), problem.out.columns);
+  constexpr Halves kHalves = Config::kGatherWarps ? Halves::kNone : Halves::kBySlab;
+  launch<Config, Store, kHalves>(problem, gather,
+                                 {map(problem.out, Store::kBoxRows), problem.accumulate},
+                                 SlabMap::plain(), problem.out.columns);
+}
+
+// Calls f with the kind of a product of ragged rows, as a constant.
+template <class F>
+void with_product(const Problem& problem, F f) {
+  if (problem.b.column_stride == 1)
+    return f(std::integral_constant<Product, Product::kWeightsKN>{});
+  f(std::integral_constant<Product, Product::kWeightsNK>{});
 }
 
 template <class Element, class Output>
 void launch_product(const Problem& problem, const Gather& gather) {
+  constexpr Product kGradient = Product::kWeightGradient;
+  auto run = [&](auto config) { launch_plain<decltype(config)>(problem, gather); };
   if (gather.slots.data && gather.of_b) {
-    launch_plain<Element, Output, Product::kWeightGradient, Operand::kFeatures>(problem, gather);
+    run(KernelConfig<Element, Output, kGradient, Operand::kFeatures>{});
   } else if (gather.slots.data) {
-    launch_plain<Element, Output, Product::kWeightGradient, Operand::kColumns>(problem, gather);
+    run(KernelConfig<Element, Output, kGradient, Operand::kColumns>{});
   } else if (problem.trans_a) {
-    launch_plain<Element, Output, Product::kWeightGradient>(problem, gather);
-  } else if (problem.b.column_stride == 1) {
-    launch_plain<Element, Output, Product::kWeightsKN>(problem, gather);
+    run(KernelConfig<Element, Output, kGradient>{});
   } else {
-    launch_plain<Element, Output, Product::kWeightsNK>(problem, gather);
+    with_product(problem, [&](auto product) { run(KernelConfig<Element, Output, product()>{}); });
   }
 }
 

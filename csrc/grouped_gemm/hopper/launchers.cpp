@@ -98,10 +98,13 @@ void sum_splits(const Step& step) {
              step.tensor("out"));
 }
 
-// Without a bias, an fp32 result is the same from either type's kernel.
+// Without a bias or an adapter, an fp32 result is the same from either type's kernel.
 void fp8_product(const Step& step) {
   const Problem problem = problem_of(step);
-  const DType dtype = step.has("bias") ? problem.bias.dtype : problem.out.dtype;
+  const DType dtype = step.tensor(step.has("bias")     ? "bias"
+                                  : step.has("factor") ? "factor"
+                                                       : "out")
+                          .dtype;
   with_type<Fp8>(dtype == DType::kFloat32 ? DType::kFloat16 : dtype,
                  [&](auto on) { on.gmm(problem, fp8_of(step)); });
 }
@@ -129,18 +132,20 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
   using namespace takes;
-  const std::string plain = "a b out [sizes]" + kGather + kLayout;
-  const std::string fp8 = "a row_scales out [sizes] [zeros]" + kWeights + kLayout;
+  const std::string adapter = " [projected factor] ";
+  const std::string plain = "a b out [sizes]" + kGather + kLayout + adapter;
+  const std::string fp8 = "a row_scales out [sizes] [zeros]" + kWeights + kLayout + adapter;
   const std::string activates = kActivation + "[bias] [pre] [row_weights]";
   return {
-      {"hopper.product", {product, kProduct + kGather + kLayout + "[#of_b]", {}, has_many_tiles}},
+      {"hopper.product",
+       {product, kProduct + kGather + kLayout + adapter + "[#of_b]", {}, has_many_tiles}},
       {"hopper.activate", {activate<Products, gather_of>, plain + activates, {}, always}},
       {"hopper.differentiate",
        {differentiate<Products, gather_of>, plain + kDerivative, bytes_of<parts_by_row>, always}},
       {"hopper.differentiate_dense",
        {differentiate_dense, "a b out pre [grad_bias]" + kActivation, bytes_of<parts_by_column>,
         always}},
-      {"hopper.quantized", {quantized, kQuantized + "[#splits]", {}, always}},
+      {"hopper.quantized", {quantized, kQuantized + adapter + "[#splits]", {}, always}},
       {"hopper.add_splits", {sum_splits, "a #splits [bias] out"}},
       {"hopper.fp8_product", {fp8_product, fp8 + "[bias]", {}, always}},
       {"hopper.fp8_activate", {activate<Fp8, fp8_of>, fp8 + kGather + activates, {}, always}},

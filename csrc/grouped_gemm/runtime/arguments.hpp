@@ -40,6 +40,8 @@ inline Problem problem_of(const Step& step) {
           step.tensor("sizes"),
           step.tensor("bias"),
           step.tensor("out"),
+          step.tensor("projected"),
+          step.tensor("factor"),
           step.tensor("spans"),
           step.number("spares_unused") != 0,
           step.number("trans_a") != 0,

@@ -106,6 +106,8 @@ struct GroupProduct {
 // sizes [E] is contiguous, and out is not empty. For our own kernels, null sizes make one group.
 struct Problem : Queue {
   Stack a, b, sizes, bias, out;
+  // For the `hopper` back end, unless null: projected [M, r] @ factor [E, r, N] is added.
+  Stack projected, factor;
   Stack spans;         // find_spans's, or absent if the groups are packed
   bool spares_unused;  // rows of `out`, which then stay unwritten
   bool trans_a;
