@@ -91,6 +91,7 @@ def test_moe(target):
     st.sampled_from([torch.int32, torch.int64]),
 )
 def test_moe_of_any_shape(target, leading, top_k, hidden, intermediate, id_type):
+    torch.manual_seed(hidden)  # so that an example has the same numbers when it is replayed
     ids, w = routing(target, *leading, top_k)
     parameters = weights(target, hidden=hidden, intermediate=intermediate)
     assert_matches(

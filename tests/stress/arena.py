@@ -14,7 +14,7 @@ _GUARD = 512
 
 class Arena:
     def __init__(self, device, size=None):
-        size = size or (2**31 if device == "cuda" else 2**30)  # only there are experts sharded
+        size = size or (2**32 if device == "cuda" else 2**30)  # only there are experts sharded
         self.memory = torch.full((size,), FILL, dtype=torch.uint8, device=device)
         self.used, self.guards = 0, []
 

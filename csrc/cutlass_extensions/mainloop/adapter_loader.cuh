@@ -1,6 +1,6 @@
 // Loads a low-rank adapter as one more stage of a tile, after the product's own depth: its second
-// factor as the features, and as the columns the rows that its first factor gave. Both have 16 bits,
-// and TMA fills them up with zeros to a line's depth.
+// factor as the features, and as the columns the rows that its first factor gave. Both have 16
+// bits, and TMA fills them up with zeros to a line's depth.
 #pragma once
 
 #include "cutlass_extensions/mainloop/pipeline.cuh"
