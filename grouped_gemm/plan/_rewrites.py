@@ -119,7 +119,7 @@ def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
     for start in range(0, width, step):
         part = sums.narrow(1, start, step)
         plain = quantized.dequantize(builder, weight, start, part.shape[1], dtype)
-        adapter = factor and (projected, factor.narrow(2, start, step))
+        adapter = (projected, factor.narrow(2, start, step)) if projected and factor else None
         yield product._replace(b=plain, out=part, adapter=adapter)
     if order is not None:
         sizes = product.groups.sizes and shared.sizes(product.groups.sizes)
