@@ -46,7 +46,8 @@ def _run(args: argparse.Namespace) -> None:
         workloads = [workload.scaled_down() for workload in workloads]
         console.print("No GPU found: running a scaled-down suite, which says nothing of GPU speed.")
     kind = str(dtype).removeprefix("torch.")
-    title = f"{suite.name} suite, {name}, {kind}, torch {torch.__version__}"
+    parts = f"{suite.name} suite", args.format, name, kind, f"torch {torch.__version__}"
+    title = ", ".join(filter(None, parts))
     console.print(title)
 
     settings = Settings(
