@@ -1,12 +1,10 @@
 """What several launchers take, as csrc/grouped_gemm/runtime/arguments.hpp reads it."""
 
-from typing import Any
-
 from grouped_gemm.quant.formats import BY_CODE
-from grouped_gemm.steps import Activate, Differentiate, Product, Quantized, parts
+from grouped_gemm.steps import Activate, Arguments, Differentiate, Product, Quantized, parts
 
 
-def of_product(product: Product) -> dict[str, Any]:
+def of_product(product: Product) -> Arguments:
     names = "a", "out", "bias", "trans_a", "accumulate"
     arguments = {name: getattr(product, name) for name in names} | {"sizes": product.groups.sizes}
     spares = not (product.groups.zero_unused or product.trans_a)
@@ -21,12 +19,12 @@ def of_product(product: Product) -> dict[str, Any]:
     return arguments if product.epilogue is None else arguments | of_epilogue(product.epilogue)
 
 
-def of_epilogue(step: Activate | Differentiate) -> dict[str, Any]:
+def of_epilogue(step: Activate | Differentiate) -> Arguments:
     arguments = step._asdict()
     return parts(arguments.pop("activation")) | arguments
 
 
-def of_weight(weight: Quantized) -> dict[str, Any]:
+def of_weight(weight: Quantized) -> Arguments:
     values, scales, zeros, _ = weight.parts
     for part in (values, scales, zeros):
         if part is not None and not (part.is_contiguous and part.starts_aligned):

@@ -1,13 +1,21 @@
 """The whole of moe's forward pass in two launches, for a few slots and no gradient."""
 
-from typing import Any
-
 from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import adapters, rules
 from grouped_gemm.backends._kernel import Request
 from grouped_gemm.runtime.constants import FEW_SLOTS_TOP_K, STRIP
-from grouped_gemm.steps import ROWS, TOKENS, Activation, Builder, Layer, Quantized, Value, parts
+from grouped_gemm.steps import (
+    ROWS,
+    TOKENS,
+    Activation,
+    Arguments,
+    Builder,
+    Layer,
+    Quantized,
+    Value,
+    parts,
+)
 
 
 def refusal(request: Request, layer: Layer, activation: Activation, fp8: bool) -> str | None:
@@ -36,7 +44,7 @@ def refusal(request: Request, layer: Layer, activation: Activation, fp8: bool) -
 def lower(builder: Builder, layer: Layer, activation: Activation, fp8: bool) -> Value:
     x = alignment.aligned(builder, layer.x)
     ids, weights = map(builder.contiguous, (layer.ids, layer.weights))
-    common: dict[str, Any] = {"ids": ids, "weights": weights, "casts": fp8}
+    common: Arguments = {"ids": ids, "weights": weights, "casts": fp8}
     hidden = builder.empty((ROWS, layer.down.shape[2]), x.dtype)
     out = builder.empty((TOKENS, x.shape[1]), x.dtype)
     up, down = (

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from grouped_gemm.backends._kernel import Kernel, Request
 from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps import (
+    Arguments,
     Builder,
     Differentiate,
     Fusion,
@@ -76,7 +76,7 @@ def _against_gathering(builder: Builder, product: Product) -> str | None:
 
 
 def _lower(builder: Builder, product: Product) -> None:
-    more: dict[str, Any] = {"of_b": alignment.gathers_b(product)}
+    more: Arguments = {"of_b": alignment.gathers_b(product)}
     if product.fp8:
         name, usable = f"fp8_{_kernel(product)}", not product.accumulate
         product = product if product.row_scales else fp8.cast_rows(builder, product)

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,7 +81,7 @@ def read(file: Path) -> Winners:
     return document["winners"]
 
 
-def _is_nested(value: Any, depth: int) -> bool:
+def _is_nested(value: object, depth: int) -> bool:
     if depth == 0:
         return isinstance(value, str)
     return isinstance(value, dict) and all(_is_nested(x, depth - 1) for x in value.values())

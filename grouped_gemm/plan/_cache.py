@@ -23,7 +23,7 @@ MOST_SPECS = 1024
 _OF_COPIES = (FIXED,) * 6
 _PLAIN = (Tensor, torch.nn.Parameter)
 # By Spec, with a runner for each range of row counts.
-_runners: dict[tuple[Any, ...], tuple[Runner, ...]] = {}
+_runners: dict[tuple[object, ...], tuple[Runner, ...]] = {}
 _lock = threading.Lock()
 
 

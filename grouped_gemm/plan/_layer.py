@@ -231,7 +231,9 @@ def backward(
     )
 
 
-def _write_forward(steps: Steps, inputs: Sequence[Any], options: LayerOptions) -> list[Any]:
+def _write_forward(
+    steps: Steps, inputs: Sequence[Any], options: LayerOptions
+) -> list[Value | None]:
     assert options.activation is not None
     layer, kept, out = layer_of(inputs, options), Kept(None, None), _out(steps, inputs)
     layer = layer._replace(x=steps.scaled(layer.x, layer.x_scales))
@@ -247,7 +249,9 @@ def _write_forward(steps: Steps, inputs: Sequence[Any], options: LayerOptions) -
     return [None if out else y, *(x if steps.spec.keep else None for x in kept)]
 
 
-def _write_backward(steps: Steps, inputs: Sequence[Any], options: BackwardOptions) -> list[Any]:
+def _write_backward(
+    steps: Steps, inputs: Sequence[Any], options: BackwardOptions
+) -> list[Value | None]:
     layer, grad = layer_of(inputs, options), inputs[len(LAYER_BACKWARD.inputs) - 1]
     grads, left = backward(steps, layer, kept_of(inputs), grad, options, _out(steps, inputs))
     return [*grads[:DIFFERENTIABLE], *(left if steps.spec.schedule.has_out else ())]

@@ -1,6 +1,6 @@
 """Runs a plan on a call's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,20 @@ from grouped_gemm.backends import make_program
 from grouped_gemm.plan._plan import Plan
 from grouped_gemm.runtime import private
 from grouped_gemm.steps import ROWS, TOKENS, Count, Run, Value, dense_strides
+
+# Plain tuples, which unpack fastest. This one has a buffer, its type, what its first dimension
+# counts, its other sizes and its strides.
+_Allocation = tuple[int, torch.dtype, Count | None, tuple[int, ...], tuple[int, ...]]
+_Prepared = tuple[
+    Callable[..., Any],
+    tuple[object, ...],
+    list[tuple[int, Value, bool]],
+    list[tuple[int, bool]],
+    _Allocation | None,
+]
+_Stage = tuple[
+    list[_Allocation], Callable[[int, int, list[int]], None] | None, _Prepared | None, list[int]
+]
 
 
 class Runner:
@@ -27,7 +41,7 @@ class Runner:
         # The last blank stays, and stands for an absent result.
         self._blanks, self._nulls = [None] * (len(plan.buffers) + 1), [0] * len(plan.buffers)
         self._outputs = [-1 if buffer is None else buffer for buffer in plan.outputs]
-        self._stages: list[tuple[Any, ...]] = []
+        self._stages: list[_Stage] = []
         for allocates, work, temporaries, frees in plan.stages:
             run = _prepared(work, plan) if isinstance(work, Run) else None
             program = None
@@ -36,7 +50,12 @@ class Runner:
             self._stages.append((list(map(_allocation, allocates)), program, run, frees))
 
     def __call__(
-        self, inputs: Sequence[Any], addresses: list[int], leading: Any, tokens: int, rows: int
+        self,
+        inputs: Sequence[Any],
+        addresses: list[int],
+        leading: Sequence[int],
+        tokens: int,
+        rows: int,
     ) -> list[Any]:
         """`leading` has the tokens' dimensions, which results get too."""
         if self._gpu is not None and self._gpu != private.current_device():
@@ -63,21 +82,21 @@ class Runner:
         return list(map(tensors.__getitem__, self._outputs))
 
 
-def _prepared(run: Run, plan: Plan) -> tuple[Any, ...]:
+def _prepared(run: Run, plan: Plan) -> _Prepared:
     """With the places of the arguments that change from call to call, and the result's layout."""
     wholes = {*plan.spec.values(), *plan.buffers.values()}
     each = list(enumerate(run.arguments))
     views = [(i, x, x in wholes and bool(x.strides)) for i, x in each if isinstance(x, Value)]
     counts = [(i, x is TOKENS) for i, x in each if isinstance(x, Count)]
-    result = run.result and _allocation(plan.buffers[run.result.buffer])
+    result = None if run.result is None else _allocation(plan.buffers[run.result.buffer])
     return run.function, run.arguments, views, counts, result
 
 
 def _run(
-    run: tuple[Any, ...],
+    run: _Prepared,
     tensors: list[Any],
     addresses: list[int],
-    leading: Any,
+    leading: Sequence[int],
     tokens: int,
     rows: int,
 ) -> None:
@@ -99,7 +118,7 @@ def _run(
     tensors[buffer], addresses[buffer] = result, result.data_ptr()
 
 
-def _allocation(x: Value) -> tuple[Any, ...]:
+def _allocation(x: Value) -> _Allocation:
     if x.shape and isinstance(x.shape[0], Count):
         return x.buffer, x.dtype, x.shape[0], x.shape[1:], x.strides
     return x.buffer, x.dtype, None, x.shape, x.strides

@@ -1,7 +1,5 @@
 """The steps that schedules are written in. Planning touches no device."""
 
-from typing import Any
-
 import torch
 
 from grouped_gemm.backends import adapters, few_slots, torch_steps
@@ -147,7 +145,7 @@ class Steps:
     def adapter(
         self,
         x: Value,
-        a: Any,
+        a: Value | adapters.AsItLies,
         b: Value,
         groups: Groups[Value],
         routing: Sorted | None,

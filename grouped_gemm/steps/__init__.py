@@ -1,7 +1,7 @@
 """The words that the plan and the back ends share: values, steps, and what they are turned into."""
 
 from grouped_gemm.steps._activation import NAMED, Activation, derivative, parts
-from grouped_gemm.steps._builder import Builder, Launch, Run
+from grouped_gemm.steps._builder import Arguments, Builder, Launch, Run
 from grouped_gemm.steps._groups import Groups, Rows
 from grouped_gemm.steps._layer import Layer
 from grouped_gemm.steps._router import SCORES, Routed, Rule
@@ -30,6 +30,7 @@ __all__ = [
     "Activate",
     "Activation",
     "Adapter",
+    "Arguments",
     "Builder",
     "Count",
     "Differentiate",

@@ -12,6 +12,7 @@ from grouped_gemm.steps._steps import Product, Weight
 from grouped_gemm.steps._value import Count, Value, dense_strides
 
 _MOST_ROWS = 2**62
+Arguments = dict[str, Value | float | str | None]  # of a launch
 
 
 class Launch(NamedTuple):
