@@ -24,10 +24,10 @@ def distance(model, other):
     return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median()
 
 
-@pytest.mark.parametrize("source", ["plain", "quantize", "checkpoint"])
+@pytest.mark.parametrize("source", ["plain", "quantize", "fp8", "awq"])
 def test_precision_reaches_the_experts(tmp_path, source):
-    if source == "checkpoint":
-        models.write(tmp_path, "mixtral", "fp8")
+    if source in ("fp8", "awq"):
+        models.write(tmp_path, "mixtral", source)
     else:
         models.make("mixtral").save_pretrained(tmp_path)
     options = {"quantize": "fp8"} if source == "quantize" else {}
@@ -38,14 +38,23 @@ def test_precision_reaches_the_experts(tmp_path, source):
 
 
 def test_refusals(tmp_path):
-    models.write(tmp_path, "mixtral", "gptq")
+    models.make("mixtral").save_pretrained(tmp_path / "plain")
+    from_pretrained(tmp_path / "plain", quantize="int8").save_pretrained(tmp_path / "int8")
     for options, message in [
         ({"precision": "int8"}, "precision is 'int8'"),
-        ({"precision": "fp8", "quantize": "int4"}, "but quantize is 'int4'"),
-        ({"precision": "fp8"}, r"experts\.gate_up_proj is int4"),
+        ({"precision": "fp8", "quantize": "int8"}, "but quantize is 'int8'"),
+        ({"precision": "fp8"}, r"experts\.gate_up_proj is int8"),
     ]:
         with pytest.raises(ValueError, match=message):
-            from_pretrained(tmp_path, **options)
+            from_pretrained(tmp_path / "int8", **options)
+
+
+@pytest.mark.parametrize(("format", "stays"), [("int4", True), ("fp8", True), ("int8", False)])
+def test_a_saved_precision_stays_unless_the_new_format_refuses_it(tmp_path, format, stays):
+    models.make("mixtral").save_pretrained(tmp_path / "plain")
+    from_pretrained(tmp_path / "plain", precision="fp8").save_pretrained(tmp_path / "saved")
+    model = from_pretrained(tmp_path / "saved", quantize=format)
+    assert (distance(model, from_pretrained(tmp_path / "plain", quantize=format)) > 0) == stays
 
 
 def test_fp8_weights_are_never_loaded_without_their_scales(tmp_path):

@@ -123,7 +123,7 @@ def from_pretrained(
     elif mesh is not None:
         options["quantization_config"] = Config(**loading)
     if precision == "saved":
-        precision = precision_of(config.get_text_config()) if quantize in (None, "fp8") else None
+        precision = None if quantize == "int8" else precision_of(config.get_text_config())
 
     files = Files(weight_files(name, hub, options.get("variant")))
     if not source and (layers := files.layers()):
