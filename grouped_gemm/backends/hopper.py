@@ -9,7 +9,6 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import fp8, quantized, rules
 from grouped_gemm.backends._kernel import Kernel, Request
-from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps import (
     Arguments,
@@ -51,7 +50,7 @@ def _limits(request: Request, product: Product) -> str | None:
             return "a gathering load takes one scale for each row"
     if product.adapter is not None and product.adapter[0].shape[1] > MOST_RANK:
         return f"it takes an adapter of rank {MOST_RANK} at most"
-    if product.adapter and product.fp8 and BY_CODE[product.packed.packing.code].bits == 4:
+    if product.adapter and product.fp8 and product.packed.bits == 4:
         return "four-bit weights in FP8 leave no register for an adapter"
     if isinstance(product.b, Quantized) and (reason := quantized.limits(request, product)):
         return reason
@@ -96,7 +95,6 @@ def _with_adapter(builder: Builder, product: Product) -> Product:
     if product.adapter is None:
         return product
     projected, factor = product.adapter
-    assert factor is not None
     if isinstance(product.b, Quantized) or product.b.strides[-1] != 1:
         factor = alignment.aligned(builder, factor.mT).mT
     else:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from grouped_gemm.backends._kernel import Request
-from grouped_gemm.quant.formats import BY_CODE, DEPTH_UNIT
+from grouped_gemm.quant.formats import DEPTH_UNIT
 from grouped_gemm.runtime import Machine
 from grouped_gemm.runtime.constants import STRIP
 from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quantized, Value
@@ -89,7 +89,7 @@ def against_few_slots(builder: Builder, up: Quantized | Value, top_k: int) -> st
     if builder.deterministic:
         return "deterministic algorithms are on, and they sum in another order"
     experts, n, k = up.shape
-    bits, share = (BY_CODE[up.packing.code].bits, 2) if isinstance(up, Quantized) else (16, 8)
+    bits, share = (up.bits, 2) if isinstance(up, Quantized) else (16, 8)
     most = max(top_k, min(experts // share, math.isqrt(2 * experts * 2**28 // (n * k * bits))))
     return None if builder.rows_pass(lambda rows: rows <= most) else "slots would share experts"
 

@@ -43,8 +43,6 @@ class Chooser:
     def _lower_or_rewrite(self, product: Product) -> Iterable[Product]:
         product.check()
         shared, builder = self.shared, self.builder
-        if product.adapter is not None and product.adapter[1] is None:
-            return rewrites.adapter_as_ending(product)
         product = rewrites.in_fp8(shared, product)
         kernel = self._choose(product)
         if product.groups.layout is Rows.STARTS and not kernel.takes_starts(product):

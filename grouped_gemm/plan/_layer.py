@@ -115,7 +115,7 @@ def forward(
     wide = late is not None and x.dtype == torch.float16
     thin = adapter = None
     if layer.up_a is not None:
-        thin, _ = adapter = steps.adapter(x, layer.up_a, layer.up_b, groups, routing, True)
+        thin, *_ = adapter = steps.adapter(x, layer.up_a, layer.up_b, groups, routing, True)
     up = layer.up.mT, groups, layer.up_bias
     hidden, pre = steps.activated(x, *up, activation, early, routing, adapter, None, recompute)
     adapter = None

@@ -8,12 +8,10 @@ from torch import Tensor
 
 from grouped_gemm.backends import Kernel, Reason, quantized, rules, torch_steps
 from grouped_gemm.plan._shared import Shared
-from grouped_gemm.quant.formats import BY_CODE
 from grouped_gemm.steps import (
     ROWS,
     Activate,
     Differentiate,
-    Ending,
     Groups,
     Product,
     Quantized,
@@ -22,22 +20,14 @@ from grouped_gemm.steps import (
 )
 
 
-def adapter_as_ending(product: Product) -> Iterator[Product]:
-    """For one that is multiplied already."""
-    assert product.adapter is not None
-    yield product._replace(adapter=None, ending=Ending(product.adapter[0], None, False, False))
-
-
 def adapter_apart(shared: Shared, product: Product) -> Iterator[Product]:
-    assert product.adapter is not None and product.adapter[1] is not None
+    assert product.adapter is not None
     if product.epilogue is not None:
         shared.builder.refused(f"{product.step_name} in an epilogue", "an adapter comes first")
         yield from epilogue_apart(shared, product)
         return
     yield product._replace(adapter=None)
-    yield Product(
-        product.adapter[0], product.adapter[1], product.groups, product.out, accumulate=True
-    )
+    yield Product(*product.adapter, product.groups, product.out, accumulate=True)
 
 
 def in_fp8(shared: Shared, product: Product) -> Product:
@@ -63,7 +53,7 @@ def _with_fp8_weight(shared: Shared, product: Product) -> Product:
     if isinstance(b, Quantized):
         arrived = shared.arrived.get(product.a)
         has_spans = arrived is not None and arrived.scales.shape[1] > 1
-        suits = b.transposed and not (has_spans and BY_CODE[b.packing.code].bits == 4)
+        suits = b.transposed and not (has_spans and b.bits == 4)
         return product._replace(fp8=suits and shared.fp8_kernel(dtype) is not None)
     copy = shared.fp8_copy(b.mT, dtype)
     return product if copy is None else product._replace(b=copy.mT, fp8=True)
@@ -77,8 +67,11 @@ def packed(shared: Shared, product: Product) -> Iterator[Product]:
         yield tight
         return
     shared.builder.refused("rows as they lie", "the kernel takes them packed")
-    if product.adapter or product.epilogue:
-        yield from (adapter_apart if product.adapter else epilogue_apart)(shared, product)
+    if product.adapter is not None:
+        yield from adapter_apart(shared, product)
+        return
+    if product.epilogue is not None:
+        yield from epilogue_apart(shared, product)
         return
     places = shared.places(groups)
     tight = tight._replace(a=_moved(shared, product, lambda x: passes.gather(x, places)))
@@ -115,11 +108,11 @@ def in_slices(shared: Shared, product: Product) -> Iterator[Product]:
         return
     product = product._replace(a=shared.gather(product.a, product.gather), gather=None)
     sums = out if order is None else builder.empty(out.shape, out.dtype)
-    projected, factor = product.adapter or (None, None)
+    whole = product.adapter
     for start in range(0, width, step):
         part = sums.narrow(1, start, step)
         plain = quantized.dequantize(builder, weight, start, part.shape[1], dtype)
-        adapter = (projected, factor.narrow(2, start, step)) if projected and factor else None
+        adapter = None if whole is None else (whole[0], whole[1].narrow(2, start, step))
         yield product._replace(b=plain, out=part, adapter=adapter)
     if order is not None:
         sizes = product.groups.sizes and shared.sizes(product.groups.sizes)

@@ -34,6 +34,12 @@ def choose(spec: Spec, rows: int, machine: Machine) -> Plan:
     return Plan.of(spec, steps.builder, spec.schedule.write(steps, inputs, spec.options))
 
 
+def _adapted(product: Product, adapter: Adapter | Ending | None) -> Product:
+    if isinstance(adapter, Ending):
+        return product._replace(ending=adapter)
+    return product._replace(adapter=adapter)
+
+
 class Steps:
     weighs_early = True  # which costs the activation's step nothing
 
@@ -108,13 +114,13 @@ class Steps:
         bias: Value | None = None,
         dtype: torch.dtype | None = None,
         routing: Sorted | None = None,
-        adapter: Adapter | None = None,
+        adapter: Adapter | Ending | None = None,
         out: Value | None = None,
     ) -> Value:
         shape = ROWS if routing else a.shape[0], b.shape[-1]
         out = out or self.builder.empty(shape, dtype or a.dtype)
         bias = bias and as_stack(bias, 2)
-        self.multiply(Product(a, as_stack(b), groups, out, bias, gather=routing, adapter=adapter))
+        self.multiply(_adapted(Product(a, as_stack(b), groups, out, bias, gather=routing), adapter))
         return out
 
     def dots(self, a: Value, bias: Value, groups: Groups[Value], routing: Sorted | None) -> Value:
@@ -150,13 +156,17 @@ class Steps:
         groups: Groups[Value],
         routing: Sorted | None,
         gathers: bool,
-    ) -> Adapter:
-        """For the product of `x`, which holds the tokens if that product gathers."""
+    ) -> Adapter | Ending:
+        """For the product of `x`, which holds the tokens if that product gathers.
+
+        One that is multiplied slot by slot is left only to be added.
+        """
         if not isinstance(a, adapters.AsItLies):
             return self.low_rank(x, a.mT, groups, routing if gathers else None), b.mT
         assert routing is not None
         x = self.shared.wide(x, groups)
-        return adapters.by_slot(self.builder, x, a, b, routing.rows, gathers), None
+        part = adapters.by_slot(self.builder, x, a, b, routing.rows, gathers)
+        return Ending(part, None, False, False)
 
     def outer(
         self,
@@ -182,7 +192,7 @@ class Steps:
         activation: Activation,
         row_weights: Value | None = None,
         routing: Sorted | None = None,
-        adapter: Adapter | None = None,
+        adapter: Adapter | Ending | None = None,
         dtype: torch.dtype | None = None,
         recompute: bool = False,
     ) -> tuple[Value, Value | None]:
@@ -192,11 +202,8 @@ class Steps:
         keeps = self.spec.keep and not recompute
         pre = self.builder.empty((rows, width), dtype) if keeps else None
         step, bias = Activate(activation, row_weights, pre), bias and as_stack(bias, 2)
-        self.multiply(
-            Product(
-                a, as_stack(b), groups, out, bias, gather=routing, epilogue=step, adapter=adapter
-            )
-        )
+        product = Product(a, as_stack(b), groups, out, bias, gather=routing, epilogue=step)
+        self.multiply(_adapted(product, adapter))
         return out, pre
 
     def activate(self, pre: Value, activation: Activation, row_weights: Value | None) -> Value:

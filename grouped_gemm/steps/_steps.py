@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from grouped_gemm.quant.formats import Packing
+from grouped_gemm.quant.formats import BY_CODE, Packing
 from grouped_gemm.steps._activation import Activation
 from grouped_gemm.steps._groups import Groups
 from grouped_gemm.steps._value import Value
@@ -42,6 +42,10 @@ class Quantized:
     transposed: bool = False
 
     @property
+    def bits(self) -> int:
+        return BY_CODE[self.packing.code].bits
+
+    @property
     def mT(self) -> "Quantized":
         return Quantized(self.parts, self.packing, not self.transposed)
 
@@ -53,7 +57,7 @@ class Quantized:
 
 Weight = Value | Quantized
 _Stack = TypeVar("_Stack", bound=Weight | None)
-Adapter = tuple[Value, Value | None]  # [M, r] and [E, r, N], whose product is added; or that [M, N]
+Adapter = tuple[Value, Value]  # [M, r] and [E, r, N], whose product is added
 
 
 def weight(parts: Sequence[Any], packing: tuple[int, ...] | None) -> Any:
@@ -141,8 +145,9 @@ class Product(NamedTuple):
         fits &= not (sizes := self.groups.sizes) or sizes.shape[0] == self.experts
         if isinstance(step, Differentiate):
             fits &= step.pre.shape[1] == self.width * (1 + step.activation.gated)
-        projected, factor = self.adapter or (None, None)
-        if projected and factor:
+        factor = None
+        if self.adapter is not None:
+            projected, factor = self.adapter
             fits &= factor.shape == (self.experts, projected.shape[1], self.width)
         for x in (b, self.bias, factor):
             if isinstance(x, Value) and (x.dtype != a.dtype or x.on_host or not fits):
