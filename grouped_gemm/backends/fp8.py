@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from grouped_gemm.backends import _alignment as alignment
+from grouped_gemm.backends._overlap import sizes_are_ready
 from grouped_gemm.quant.formats import FORMATS, Levels, Packing, allocate, cast_lines
 from grouped_gemm.runtime import layout
 from grouped_gemm.runtime.checks import weight_dtype
@@ -42,7 +43,8 @@ def cast_rows(builder: Builder, product: Product, gathers: bool = False) -> Prod
         scales = builder.empty((rows, 1), torch.float32)
         named = {"rows": routing and routing.rows, "values": values, "scales": scales}
         a = alignment.aligned(builder, product.a)
-        builder.launch("fp8.cast_rows", a=a, used=used, gathers=gathers, **named)
+        is_early = sizes_are_ready(builder, a)
+        builder.launch("fp8.cast_rows", a=a, used=used, gathers=gathers, is_early=is_early, **named)
     else:
         values, (a, scales) = _runs(builder, tokens, product.depth), product.arrived
         builder.launch("fp8.order_rows", a=alignment.aligned(builder, a), used=used, out=values)

@@ -9,6 +9,7 @@ from grouped_gemm.backends import _alignment as alignment
 from grouped_gemm.backends import _arguments as arguments
 from grouped_gemm.backends import fp8, quantized, rules
 from grouped_gemm.backends._kernel import Kernel, Request
+from grouped_gemm.backends._overlap import sizes_are_ready
 from grouped_gemm.runtime import Machine, layout
 from grouped_gemm.steps import (
     Arguments,
@@ -87,6 +88,8 @@ def _lower(builder: Builder, product: Product) -> None:
         name, usable = _kernel(product), True
         product = alignment.with_inputs(builder, product)
     with alignment.with_output(builder, _with_adapter(builder, product), usable) as ready:
+        if not ready.trans_a and sizes_are_ready(builder, ready.a):
+            more["head_start"] = rules.HEAD_START
         builder.launch(f"hopper.{name}", **arguments.of_product(ready), **more)
 
 

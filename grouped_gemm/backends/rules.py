@@ -14,6 +14,7 @@ from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quanti
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
 TILE_FEATURES = 256  # of a cluster of the Hopper kernel
+HEAD_START = 1  # the stages of a tile's weights that go into L2 before its rows are written
 
 
 def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:

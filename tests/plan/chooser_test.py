@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from grouped_gemm import gmm, linear, mlp, moe, plan, quantize, runtime
 from grouped_gemm.backends import torch_steps
 from grouped_gemm.plan._runner import Runner
+from grouped_gemm.steps import Launch
 from machines import amd, gpu, names, plans
 from support import BF16, FP16, FP32, FP64, Target, each_mode, flags, operands, reference_gmm
 
@@ -429,3 +430,19 @@ def test_a_bias_gradient_goes_only_to_a_kernel_that_writes_it(backend, rows, pre
     ]
     assert users
     assert all(name == "hopper.differentiate_dense" for name, is_fused in users if is_fused)
+
+
+def head_starts(plan):
+    """The launches that read the sizes, or let the next one, before the last has ended."""
+    launches = [x for x in plan.instructions() if isinstance(x, Launch)]
+    return [x.name for x in launches if x.arguments.keys() & {"head_start", "is_early"}]
+
+
+def test_a_product_has_a_head_start_only_once_its_sizes_are_written():
+    serving = partial(layer_plans, gpu(90), trains=False)
+    assert head_starts(serving()[0]) == ["hopper.product"]
+    in_fp8 = serving(format="fp8", precision="fp8")[0]
+    assert head_starts(in_fp8) == ["hopper.fp8_activate", "fp8.cast_rows", "hopper.fp8_product"]
+    assert not any(map(head_starts, [serving(inner=0)[0], product_plan(gpu(90))]))
+    # The caller's kernel may be writing the sizes, so this cast waits for it first.
+    assert head_starts(product_plan(gpu(90), precision="fp8")) == ["hopper.fp8_product"]

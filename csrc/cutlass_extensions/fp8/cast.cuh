@@ -127,7 +127,7 @@ struct Teams {
 
 template <class Element, class Lines>
 __global__ void __launch_bounds__(kMostThreads<Lines>)
-    cast_lines(const __grid_constant__ Lines lines, const Teams<Lines> teams) {
+    cast_lines(const __grid_constant__ Lines lines, const Teams<Lines> teams, bool is_early) {
   constexpr int kAcross = Lines::kAcross, kLines = Lines::kLines, kRuns = Lines::kRuns;
   __shared__ uint32_t peaks[kLeastThreads / 64 * kAcross * kLines];  // of teams that span warps
   const int span = teams.size * kAcross, member = threadIdx.x / kAcross & teams.size - 1;
@@ -138,6 +138,7 @@ __global__ void __launch_bounds__(kMostThreads<Lines>)
     if (threadIdx.x < teams.block_lines) peaks[threadIdx.x] = 0;
     __syncthreads();
   }
+  if (is_early) let_next_kernel_start();  // a product, which may then have a head start
   follow_earlier_kernels();
   const int line = lines.find((block - matrix * teams.blocks_each) * teams.block_lines + own);
   const int runs = line < lines.lines() ? lines.runs() : 0, step = teams.size * kRuns;

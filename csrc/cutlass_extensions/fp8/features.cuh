@@ -11,11 +11,12 @@ namespace grouped_gemm::fp8 {
 // Element is the type of the bias and of an epilogue's tensors. With Spans, the rows have a scale
 // for each 128 of the depth, and without it one for all.
 template <class Element, class Output, Format format, Operand gathered = Operand::kNone,
-          bool Spans = false>
+          bool Spans = false, int Variant = 0>
 struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, format, false,
                              cutlass::float_e4m3_t, Spans ? kWidestTile : 256> {
   static_assert(Config::kLineDepth == kBlock);
   static constexpr bool kSpans = Spans;
+  static constexpr int kVariant = Variant;
   // A wider tile is multiplied in halves, since each has a second accumulator.
   static constexpr int kWidestPart = Spans || format != Format::kFp8 ? 128
                                      : Config::kGatherWarps          ? 160
@@ -57,16 +58,16 @@ struct Features {
 
   __device__ static int slab_bytes(const Params&) { return sizeof(Stage) / Config::kSlabs; }
 
-  __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
+  template <class Barrier>
+  __device__ static void load(const Params& params, Barrier barrier, char* to, const Tile& tile,
                               int k) {
     Stage& stage = *reinterpret_cast<Stage*>(to);
 #pragma unroll
     for (int i = 0; i < Config::kSlabs; ++i) {
       const int strip = params.slabs.feature(tile, i) / kStrip;
-      cute::SM90_TMA_LOAD_4D::copy(&params.values, barrier, kCacheHint, stage.values[i], 0, strip,
-                                   k / kRun, tile.group);
-      cute::SM90_TMA_LOAD_4D::copy(&params.scales, barrier, kCacheHint, stage.scales[i],
-                                   (k >> params.group_shift) * kStrip, strip, tile.group, 0);
+      load_box(params.values, barrier, stage.values[i], 0, strip, k / kRun, tile.group);
+      load_box(params.scales, barrier, stage.scales[i], (k >> params.group_shift) * kStrip, strip,
+               tile.group, 0);
     }
   }
 };

@@ -27,6 +27,7 @@ struct Kernel {
     typename Mainloop::Params mainloop;
     typename Epilogue::Params epilogue;
     typename Scheduler::Params scheduler;
+    int head_start;  // see Problem
   };
 
   struct Storage {
@@ -46,9 +47,9 @@ struct Kernel {
     }
     __syncwarp();
     cute::cluster_sync();
-    follow_earlier_kernels();
 
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp > 1 || !params.head_start) follow_earlier_kernels();
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
       if (warp == 0) {
@@ -78,6 +79,14 @@ struct Kernel {
       const Part tile =
           Scheduler::part(params.scheduler, Scheduler::take(storage.scheduler, serial));
       if (tile.width == 0) return;
+      if (serial == 0) {
+        if (cute::elect_one_sync()) {
+          Mainloop::prefetch(params.mainloop, params.scheduler.tiling.shape, tile,
+                             params.head_start);
+        }
+        __syncwarp();
+        follow_earlier_kernels();
+      }
       if (cute::elect_one_sync()) {
         Mainloop::load(params.mainloop, pipe(params, storage, tile), tile, Scheduler::kLead,
                        [&] { Scheduler::want_next(storage.scheduler); });

@@ -27,6 +27,15 @@ struct Mainloop {
     Gatherer::load(params.gatherer, pipeline, tile);
   }
 
+  // Brings the weights of the tile's first steps into L2.
+  __device__ static void prefetch(const Params& params, const Config& shape, const Part& tile,
+                                  int steps) {
+    const int step = shape.stage_depth();
+#pragma unroll 1
+    for (int k = 0; k < lesser(tile.depth, steps * step); k += step)
+      Loader::prefetch(params.loader, tile, k);
+  }
+
   // Calls nearly_done() once, `lead` of the depth before the last stage is loaded.
   template <class F>
   __device__ static void load(const Params& params, Pipe pipeline, const Part& tile, int lead,

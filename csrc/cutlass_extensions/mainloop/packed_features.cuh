@@ -55,7 +55,8 @@ struct PackedFeatures {
 
   __device__ static int slab_bytes(const Params& params) { return params.slab.loaded_bytes; }
 
-  __device__ static void load(const Params& params, uint64_t* barrier, char* to, const Tile& tile,
+  template <class Barrier>
+  __device__ static void load(const Params& params, Barrier barrier, char* to, const Tile& tile,
                               int k) {
     const int word = k / Unpack::kPieceDepth * (kPieceBytes / sizeof(Word));
     const int group = k >> params.weights.group_shift;
@@ -64,7 +65,7 @@ struct PackedFeatures {
       char* slab = to + i * params.slab.bytes;
       const int strip = params.slabs.feature(tile, i) / kStrip;
       auto copy = [&](const CUtensorMap& map, void* box, int x) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kCacheHint, box, x, strip, tile.group, 0);
+        load_box(map, barrier, box, x, strip, tile.group, 0);
       };
       copy(params.values, slab, word);
       copy(params.scales, slab + params.slab.scales_at,

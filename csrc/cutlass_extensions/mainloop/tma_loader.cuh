@@ -49,6 +49,11 @@ struct TmaLoader {
     if constexpr (kLoadsColumns) load_columns(params, shape, barrier, stage.columns, tile, k);
   }
 
+  __device__ static void prefetch(const Params& params, Part tile, int k) {
+    if constexpr (Config::kSplits) k += Features::split(params.features, tile);
+    if constexpr (kLoadsFeatures) Features::load(params.features, IntoL2{}, nullptr, tile, k);
+  }
+
  private:
   __device__ static void load_columns(const Params& params, const Config& shape, uint64_t* barrier,
                                       char* to, const Tile& tile, int k) {

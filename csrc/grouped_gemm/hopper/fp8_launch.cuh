@@ -120,9 +120,9 @@ void Fp8<dtype>::differentiate(const Problem& problem, const Fp8Operands& operan
 }
 
 template <class Element, class Lines>
-void launch_cast(const Queue& queue, Lines lines) {
+void launch_cast(const Queue& queue, Lines lines, bool is_early = false) {
   fp8::Teams<Lines> teams(lines);
-  void* arguments[] = {&lines, &teams};
+  void* arguments[] = {&lines, &teams, &is_early};
   launch_overlapping(reinterpret_cast<const void*>(fp8::cast_lines<Element, Lines>),
                      lines.matrices() * teams.blocks_each, teams.threads, 0, arguments, queue);
 }
@@ -130,13 +130,14 @@ void launch_cast(const Queue& queue, Lines lines) {
 template <DType dtype>
 void Fp8<dtype>::cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
                            const Stack& values, const Stack& scales, bool gathers, bool keeps_order,
-                           UsedRows used) {
+                           UsedRows used, bool is_early) {
   using Element = ElementOf<dtype>;
   float* to = static_cast<float*>(scales.data);
   if (keeps_order) {
-    return launch_cast<Element>(queue, fp8::Rows<true>{tokens, rows, values, to, gathers, used});
+    return launch_cast<Element>(queue, fp8::Rows<true>{tokens, rows, values, to, gathers, used},
+                                is_early);
   }
-  launch_cast<Element>(queue, fp8::Rows<false>{tokens, rows, values, to, gathers, used});
+  launch_cast<Element>(queue, fp8::Rows<false>{tokens, rows, values, to, gathers, used}, is_early);
 }
 
 template <DType dtype>

@@ -78,7 +78,7 @@ struct Fp8 {
   // See cutlass_extensions/fp8/cast.cuh. `weight` may be transposed.
   static void cast_rows(const Queue& queue, const Stack& tokens, const Stack& rows,
                         const Stack& values, const Stack& scales, bool gathers, bool keeps_order,
-                        UsedRows used);
+                        UsedRows used, bool is_early);
   static void cast_weight(const Queue& queue, const Stack& weight, const Stack& values,
                           const Stack& scales);
 };

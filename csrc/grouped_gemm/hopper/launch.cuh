@@ -101,7 +101,8 @@ void launch_with(const Problem& problem, const Gather& gather, Tiling<Config> ti
   }
   const typename K::Params params{{loader, gather_params<Config>(problem, gather), adapter},
                                   {store, bias},
-                                  {tiling, problem.group_sizes(tiling.rows), claims}};
+                                  {tiling, problem.group_sizes(tiling.rows), claims},
+                                  problem.head_start};
   const PersistentKernel kernel{reinterpret_cast<const void*>(hopper_grouped_gemm<K>),
                                 K::kClusterSize,
                                 K::kThreads,

@@ -113,7 +113,8 @@ void cast_rows(const Step& step) {
   const Stack a = step.tensor("a");
   with_type<Fp8>(a.dtype, [&](auto on) {
     on.cast_rows(step, a, step.tensor("rows"), step.tensor("values"), step.tensor("scales"),
-                 step.number("gathers"), step.number("keeps_order"), used_of(step));
+                 step.number("gathers"), step.number("keeps_order"), used_of(step),
+                 step.number("is_early"));
   });
 }
 
@@ -132,26 +133,27 @@ void sum_columns(const Step& step) { column_sums(step, step.tensor("a"), step.te
 grouped_gemm::Launchers grouped_gemm::hopper_launchers() {
   using namespace hopper;
   using namespace takes;
-  const std::string adapter = " [projected factor] ";
-  const std::string plain = "a b out [sizes]" + kGather + kLayout + adapter;
-  const std::string fp8 = "a row_scales out [sizes] [zeros]" + kWeights + kLayout + adapter;
+  const std::string any = " [projected factor] [#head_start] ";
+  const std::string plain = "a b out [sizes]" + kGather + kLayout + any;
+  const std::string fp8 = "a row_scales out [sizes] [zeros]" + kWeights + kLayout + any;
   const std::string activates = kActivation + "[bias] [pre] [row_weights]";
   return {
       {"hopper.product",
-       {product, kProduct + kGather + kLayout + adapter + "[#of_b]", {}, has_many_tiles}},
+       {product, kProduct + kGather + kLayout + any + "[#of_b]", {}, has_many_tiles}},
       {"hopper.activate", {activate<Products, gather_of>, plain + activates, {}, always}},
       {"hopper.differentiate",
        {differentiate<Products, gather_of>, plain + kDerivative, bytes_of<parts_by_row>, always}},
       {"hopper.differentiate_dense",
        {differentiate_dense, "a b out pre [grad_bias]" + kActivation, bytes_of<parts_by_column>,
         always}},
-      {"hopper.quantized", {quantized, kQuantized + adapter + "[#splits]", {}, always}},
+      {"hopper.quantized", {quantized, kQuantized + any + "[#splits]", {}, always}},
       {"hopper.add_splits", {sum_splits, "a #splits [bias] out"}},
       {"hopper.fp8_product", {fp8_product, fp8 + "[bias]", {}, always}},
       {"hopper.fp8_activate", {activate<Fp8, fp8_of>, fp8 + kGather + activates, {}, always}},
       {"hopper.fp8_differentiate",
        {differentiate<Fp8, fp8_of>, fp8 + kGather + kDerivative, bytes_of<parts_by_row>, always}},
-      {"fp8.cast_rows", {cast_rows, "a [rows] [used] values scales [#gathers] [#keeps_order]"}},
+      {"fp8.cast_rows",
+       {cast_rows, "a [rows] [used] values scales [#gathers] [#keeps_order] [#is_early]"}},
       {"fp8.cast_weight", {cast_weight, "b values scales"}},
       {"hopper.column_sums", {sum_columns, "a out"}}};
 }

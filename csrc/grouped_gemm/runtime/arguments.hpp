@@ -48,7 +48,8 @@ inline Problem problem_of(const Step& step) {
           step.number("accumulate") != 0,
           step.number("tf32") != 0,
           step.scratch.data,
-          step.counters};
+          step.counters,
+          static_cast<int>(step.number("head_start"))};
 }
 
 inline UsedRows used_of(const Step& step) {

@@ -115,6 +115,9 @@ struct Problem : Queue {
   bool tf32;      // fp32 inputs may be rounded to TF32
   void* scratch;  // on the device; each back end says how much it needs
   Counters* counters;
+  // For the `hopper` back end: the stages of weights that go into L2 while the kernel before it
+  // ends. Unless it is 0, the sizes and the counters are read that early too.
+  int head_start;
 
   GG_HOST_DEVICE int64_t groups() const { return sizes.columns; }
   GG_HOST_DEVICE bool has_gaps() const { return spans.rows == 2; }
