@@ -36,8 +36,8 @@ def cast_weight(builder: Builder, weight: Value, by_kernel: bool) -> Quantized:
 
 def cast_rows(builder: Builder, product: Product, gathers: bool = False) -> Product:
     """With `a` in FP8, and in the kernel's own order."""
-    routing, used, rows = product.gather, product.groups.used, product.out.shape[0]
-    tokens = product.a.shape[0]
+    routing, rows, tokens = product.gather, product.out.shape[0], product.a.shape[0]
+    used = None if routing else product.groups.used  # which lists no tokens
     if product.arrived is None:
         values = _runs(builder, rows if gathers else tokens, product.depth)
         scales = builder.empty((rows, 1), torch.float32)

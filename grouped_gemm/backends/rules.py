@@ -14,7 +14,7 @@ from grouped_gemm.steps import Activate, Builder, Differentiate, Product, Quanti
 
 SLICE_BYTES = 2**28  # of dequantised weights in the backward pass
 TILE_FEATURES = 256  # of a cluster of the Hopper kernel
-HEAD_START = 1  # the stages of a tile's weights that go into L2 before its rows are written
+HEAD_START = 1  # stages of a tile's weights that go into L2 before its rows are written
 
 
 def against_16_bit_kernels(machine: Machine, dtype: torch.dtype) -> str | None:
@@ -42,6 +42,16 @@ def against_gathering(builder: Builder, product: Product) -> str | None:
     if product.width <= widest or builder.rows_pass(lambda rows: rows // product.experts <= 128):
         return None
     return f"a pass is faster for a product over {widest} wide, with over 128 rows for each expert"
+
+
+def against_listing_routed_rows(builder: Builder, experts: int) -> str | None:
+    """With a list, a pass skips the rows of dropped slots: most of them, if experts are sharded.
+
+    Without one it takes them as they lie, and nothing reads what it makes of them.
+    """
+    if experts > 1024:
+        return "the list's time grows with the square of the experts"
+    return None if builder.rows_pass(lambda rows: rows > 16384) else "the list takes a launch"
 
 
 def against_quantized_hopper(request: Request, product: Product) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from grouped_gemm import backends
-from grouped_gemm.backends import Kernel, Request, fp8, sizes, spans
+from grouped_gemm.backends import Kernel, Request, fp8, rules, sizes, spans
 from grouped_gemm.backends.passes import Passes
 from grouped_gemm.plan._spec import Spec
 from grouped_gemm.steps import (
@@ -41,7 +41,8 @@ class Shared:
         """For a step that reads them in their own type."""
         if rows in self.arrived and rows not in self._widened:
             self._widened.add(rows)
-            self.passes.widen(self.arrived[rows], rows, self.used(groups))
+            used = None if groups.routed else self.used(groups)  # which lists no tokens
+            self.passes.widen(self.arrived[rows], rows, used)
         return rows
 
     def gather(self, tokens: Value, routing: Sorted | None) -> Value:
@@ -66,8 +67,11 @@ class Shared:
 
     def used(self, groups: Groups[Value]) -> Value | None:
         """The rows for a pass of our kernels, if it need not take them all."""
-        takes_all = groups.zero_unused or groups.routed or groups.is_dense
-        return None if takes_all or self.passes.refusal else self._locate(groups).used
+        if groups.zero_unused or groups.sizes is None or self.passes.refusal:
+            return None
+        if groups.routed and rules.against_listing_routed_rows(self.builder, groups.sizes.shape[0]):
+            return None
+        return self._locate(groups).used
 
     def _locate(self, groups: Groups[Value]) -> Groups[Value]:
         """One launch checks the groups, and finds what the kernels need of them."""

@@ -21,7 +21,7 @@ class Groups(Generic[T]):
     starts: T | None = None
     by_capacity: bool = False  # the groups have equal shares of the rows, each from its first
     zero_unused: bool = True  # in results
-    routed: bool = False  # the unused rows are those of dropped slots, and seldom many
+    routed: bool = False  # the unused rows are those of dropped slots
     # What csrc/routing/routing.hpp's find_spans gives, once a kernel needs it.
     spans: T | None = None
     used: T | None = None

@@ -21,6 +21,7 @@ from support import (
     no_synchronisation,
     on_hopper,
     reference_gmm,
+    set_rule,
     targets,
     with_gradients,
 )
@@ -223,6 +224,25 @@ def test_a_graph_follows_new_routing_and_nothing_synchronises(target, kind, step
         with no_synchronisation():
             expected = run()[0]
         assert_same(results, expected)
+
+
+@on_hopper
+@each_weight
+def test_skipping_the_rows_of_dropped_slots_changes_no_bit(target, kind, steps, monkeypatch):
+    up, down = (as_kind(kind, w) for w in weights(target, hidden=136, intermediate=64)[:2])
+    (ids, w), x = routing(target, 9000, 2), target.randn(9000, 136)
+    ids[torch.rand(ids.shape, device=ids.device) < 0.8] = -1
+
+    def run():
+        with torch.no_grad():
+            served = layer(target, ids)(x, w, up, down)
+        trained = with_gradients(lambda x, w: layer(target, ids)(x, w, up, down), [x, w], x)
+        return [served, *trained[0]]
+
+    listed = run()
+    assert "spans" in steps
+    set_rule(monkeypatch, "against_listing_routed_rows", lambda *_: "the test says so")
+    assert_same(listed, run())
 
 
 def test_the_modules_and_mlp_take_it():

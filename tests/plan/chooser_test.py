@@ -446,3 +446,18 @@ def test_a_product_has_a_head_start_only_once_its_sizes_are_written():
     assert not any(map(head_starts, [serving(inner=0)[0], product_plan(gpu(90))]))
     # The caller's kernel may be writing the sizes, so this cast waits for it first.
     assert head_starts(product_plan(gpu(90), precision="fp8")) == ["hopper.fp8_product"]
+
+
+@pytest.mark.parametrize("tokens", [8192, 8193])
+def test_passes_over_many_sorted_rows_skip_those_of_dropped_slots(tokens):
+    def listed(**options):
+        last = layer_plans(gpu(90), tokens, **options)[-1].instructions()
+        launches = [x for x in last if isinstance(x, Launch) and x.name != "spans"]
+        return [(x.name, "rows" in x.arguments) for x in launches if "used" in x.arguments]
+
+    many = tokens > 8192
+    # The casts of tokens, which have `rows`, take them all.
+    assert listed(format="fp8", precision="fp8", trains=False) == [("fp8.cast_rows", False)] * many
+    assert listed(precision="fp8") == [("fp8.cast_rows", False)] * many
+    assert listed(backend="cutlass") == [("differentiate", True)] * many
+    assert listed() == []

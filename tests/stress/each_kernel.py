@@ -192,17 +192,12 @@ def layouts(dtype):
     sizes, starts = torch.tensor([SIZES, [800, 0, 5, 300]], device="cuda")
     for backend, zero_unused in itertools.product(BACKENDS, (False, True)):
         options = {"zero_unused": zero_unused, "backend": backend}
-        train(mlp(x, up, down, sizes, starts=starts, **options))
-        train(
-            mlp(
-                x.view(4, 210, -1),
-                up,
-                down,
-                sizes,
-                precision="fp8" if backend == "hopper" else None,
-                **options,
-            )
-        )
+        precision = "fp8" if backend == "hopper" else None
+        for y in (
+            mlp(x, up, down, sizes, starts=starts, **options),
+            mlp(x.view(4, 210, -1), up, down, sizes, precision=precision, **options),
+        ):  # not into x.grad, since torch would add the unwritten rows too
+            torch.autograd.grad(y, (x, up, down), torch.ones_like(y))
 
 
 @torch.no_grad()
@@ -240,5 +235,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     Builder.launch = announcing_tma_stores(Builder.launch)
     part, dtype = sys.argv[1:]
-    globals()[part](getattr(torch, dtype))
+    with with_rule("against_listing_routed_rows", None):
+        globals()[part](getattr(torch, dtype))
     torch.cuda.synchronize()

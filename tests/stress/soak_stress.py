@@ -440,6 +440,8 @@ def run_problem(seed, arena):
         set_rule(patch, "depth_splits", lambda *_: 1 + seed % 7 // 3)
         if seed % 3:
             set_rule(patch, "against_small_dense", lambda *_: None)
+        if seed % 5 > 1:
+            set_rule(patch, "against_listing_routed_rows", lambda *_: None)
         patch.setattr(_plan, "_runs", runs)
         actual = results(ours, inputs, trained, grad, draw.splits)
     assert [x.shape for x in actual] == [x.shape for x in expected], seed
