@@ -6,7 +6,7 @@ from grouped_gemm.functional import Activation, gmm, linear, mlp, moe
 from grouped_gemm.ops import permute, sinkhorn_kernel, unpermute
 from grouped_gemm.quant import QuantizedWeight, quantize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Activation",
     "QuantizedWeight",
