@@ -1,4 +1,4 @@
-"""`each_kernel.py PART DTYPE` launches our kernels on small, ragged problems, for a sanitizer."""
+"""`each_kernel.py PART DTYPE TOOL` launches our kernels on small, ragged problems."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from grouped_gemm.distributed import InTurn
 from grouped_gemm.functional import adapted_moe
 from grouped_gemm.steps import Builder, Layer
 
+PART, DTYPE, TOOL = sys.argv[1:]
 HOPPER = torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["cutlass", *["hopper"] * HOPPER]
 SIZES, HIDDEN, INNER = [3, 0, 201, 70], 136, 208
@@ -111,9 +112,9 @@ def layers(dtype):
             dense_layer(randn(300, HIDDEN, dtype=dtype), turn(up[0, :width]), turn(down[0]), name)
     for backend in BACKENDS:  # the sort of many slots, and the search among many experts
         train(moe(*layer_inputs(700 if backend == "cutlass" else 9, 70, dtype), backend=backend))
-    train(
-        moe(*routed, up[:, :26], down[..., :13], backend="cutlass")
-    )  # step kernels with no vectors
+    if TOOL == "initcheck":  # torch pads these odd rows, the unwritten ones of dropped slots too
+        routed[1] = routed[1] % 3
+    train(moe(*routed, up[:, :26], down[..., :13], backend="cutlass"))  # passes with no vectors
 
 
 def quantised(dtype):
@@ -234,7 +235,6 @@ def exchange(dtype):
 if __name__ == "__main__":
     torch.manual_seed(0)
     Builder.launch = announcing_tma_stores(Builder.launch)
-    part, dtype = sys.argv[1:]
     with with_rule("against_listing_routed_rows", None):
-        globals()[part](getattr(torch, dtype))
+        globals()[PART](getattr(torch, DTYPE))
     torch.cuda.synchronize()

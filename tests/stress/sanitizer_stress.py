@@ -27,7 +27,7 @@ def test_the_sanitizer_finds_nothing(tool, part, dtype, tmp_path):
     if tool != "initcheck":  # which has to see torch's kernels write
         options += ["--kernel-name", "kns=grouped_gemm"]
     run = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, KERNELS, part, dtype],
+        ["compute-sanitizer", *options, sys.executable, KERNELS, part, dtype, tool],
         env=os.environ | {"PYTHONPATH": str(ROOT), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         check=False,
     )
