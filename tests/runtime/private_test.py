@@ -78,7 +78,8 @@ def test_a_scope_that_watches(sees, scope):
     ("sees", "run"),
     [
         (private.has_transforms, lambda f, x: torch.vmap(f)(x)),
-        (private.is_jit_tracing, lambda f, x: torch.jit.trace(f, x, check_trace=False)),
+        # torch 2.16 still has the tracer, but not its public name.
+        (private.is_jit_tracing, lambda f, x: torch.jit._trace.trace(f, x, check_trace=False)),
     ],
 )
 def test_a_transform_that_watches(sees, run):
