@@ -11,12 +11,11 @@ namespace grouped_gemm::fp8 {
 // Element is the type of the bias and of an epilogue's tensors. With Spans, the rows have a scale
 // for each 128 of the depth, and without it one for all.
 template <class Element, class Output, Format format, Operand gathered = Operand::kNone,
-          bool Spans = false, int Variant = 0>
+          bool Spans = false>
 struct Config : KernelConfig<Element, Output, Product::kWeightsNK, gathered, format, false,
                              cutlass::float_e4m3_t, Spans ? kWidestTile : 256> {
   static_assert(Config::kLineDepth == kBlock);
   static constexpr bool kSpans = Spans;
-  static constexpr int kVariant = Variant;
   // A wider tile is multiplied in halves, since each has a second accumulator.
   static constexpr int kWidestPart = Spans || format != Format::kFp8 ? 128
                                      : Config::kGatherWarps          ? 160
