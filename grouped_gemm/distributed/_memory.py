@@ -109,6 +109,6 @@ def _name(index: int) -> str:
 
 
 def _of_all_ranks(own: object, group: dist.ProcessGroup) -> list:
-    found = [None] * group.size()
+    found: list[object] = [None] * group.size()
     dist.all_gather_object(found, own, group)
     return found
